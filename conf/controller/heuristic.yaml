@@ -1,0 +1,14 @@
+_target_: esper.controllers.heuristic.heuristic
+start_step: 1
+patience: 1 # germinate after this many steps in a row that each gain under min_gain points
+min_gain: 3.0
+max_live: 3
+hold: 2 # steps in HOLDING before the verdict
+last_steps: 8 # nothing germinates this close to the end
+first_slot: 1.0 # 0 is the earliest, 1 the latest; the rotation goes backwards from there
+blueprints: [conv_heavy, conv_light, conv_small, mixer] # any others on offer follow these
+blend: add
+dwell: 1
+seed_lr: 1
+alpha_target: 1
+tempo: 3

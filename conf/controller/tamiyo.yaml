@@ -1,0 +1,2 @@
+# A new policy, trained by this run.
+{}

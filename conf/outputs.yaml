@@ -1,0 +1,13 @@
+hydra:
+  run:
+    dir: outputs/${now:%Y-%m-%d_%H-%M-%S}_${token:}
+  sweep:
+    dir: outputs/${now:%Y-%m-%d_%H-%M-%S}_${token:}
+    subdir: ${hydra.job.num}
+  job_logging:
+    handlers:
+      console:
+        formatter: bare
+    formatters:
+      bare:
+        format: "%(message)s"

@@ -1,0 +1,5 @@
+defaults:
+  - contribution
+  - _self_
+
+function: esper.env.rewards.sparse

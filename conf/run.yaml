@@ -1,0 +1,19 @@
+defaults:
+  - _self_
+  - outputs
+  - env: default
+  - actions: all
+  - slots: three
+  - reward: contribution
+  - policy: default
+  - ppo: default
+  - controller: tamiyo
+  - callbacks: default
+  - logger: offline
+  - trainer: default
+  - task: mnist1d # late, so that a task can size the run
+  - experiment: null
+  - debug: null
+
+seed: 0
+summary_instances: 128 # fresh instances in the closing comparison

@@ -1,0 +1,1 @@
+"""Esper grows a neural network while it trains."""

@@ -1,0 +1,44 @@
+"""Running a controller over instances, and what comes of each episode."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from esper.controllers.base import Controller, play
+from esper.env.vector import GrowthEnv
+from esper.growth.plan import Plan
+from esper.records import Record
+from esper.tasks.base import Instance, Split
+
+
+@dataclass
+class Outcomes(Record):
+    """Every field is `[instance]`. Quality and score are on the split that was asked for."""
+
+    quality: Tensor
+    score: Tensor
+    validation_score: Tensor
+    added_params: Tensor
+    flops: Tensor
+
+
+def run_episodes(
+    env: GrowthEnv,
+    controller: Controller,
+    instances: Sequence[Instance],
+    split: Split,
+    plans: Sequence[Plan] | None = None,
+    on_step: Callable[[], object] = lambda: None,
+) -> tuple[Outcomes, list[Plan]]:
+    """The outcomes and the final architectures. Runs `env.num_envs` episodes at a time."""
+    outcomes, grown = [], []
+    for start in range(0, len(instances), env.num_envs):
+        batch = slice(start, start + env.num_envs)
+        episodes = play(env.start(instances[batch], plans and plans[batch]), controller, on_step)
+        end = episodes.standing
+        quality = end.quality if split == "validation" else episodes.quality_on(split)
+        flops = episodes.host_flops + episodes.seed_flops
+        outcomes.append(Outcomes(quality, quality - end.rent, end.score, episodes.added_parameters, flops))
+        grown += [episodes.plan(index) for index in range(episodes.count)]
+    return Outcomes.cat(outcomes), grown

@@ -1,0 +1,48 @@
+"""The closing summary of a run: its controller against no growth and against chance, on fresh instances."""
+
+from collections import Counter
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from esper.analysis.outcomes import run_episodes
+from esper.analysis.statistics import Lead, paired_lead
+from esper.controllers.base import Controller
+from esper.controllers.simple import NoGrowth, Random
+from esper.env.vector import GrowthEnv
+
+FORMAT = 1
+_LABELS = {"none": "no growth", "random": "random"}
+
+
+def summarize(env: GrowthEnv, controller: Controller, count: int) -> dict[str, Any]:
+    instances = env.instances("validation", range(count))
+    ours, plans = run_episodes(env, controller, instances, "test")
+    controls = {"none": NoGrowth(), "random": Random()}
+    theirs = {key: run_episodes(env, control, instances, "test")[0] for key, control in controls.items()}  # type: ignore[arg-type]
+    grown = Counter(f"{seed.blueprint} at {seed.site}" for plan in plans for seed in plan)
+    return {
+        "format": FORMAT,
+        "instances": count,
+        "validation_gain": (ours.validation_score - theirs["none"].validation_score).mean().item(),
+        "test": {
+            key: {field: getattr(outcomes, field).double().mean().item() for field in ("quality", "score", "added_params")}
+            for key, outcomes in {"controller": ours, **theirs}.items()
+        },
+        "lead": {
+            key: {field: paired_lead(getattr(ours, field) - getattr(other, field))._asdict() for field in ("score", "quality")}
+            for key, other in theirs.items()
+        },
+        "grown": {name: times / count for name, times in grown.most_common()},
+    }
+
+
+def print_summary(summary: dict[str, Any], name: str, console: Console) -> None:
+    table = Table("", "accuracy", "score", "lead in accuracy", "lead in score", box=None)
+    for key, means in summary["test"].items():
+        leads = [str(Lead(**summary["lead"][key][field])) for field in ("quality", "score")] if key in _LABELS else []
+        table.add_row(_LABELS.get(key, name), f"{means['quality']:.2f}", f"{means['score']:.2f}", *leads)
+    console.print(f"\nTest data, {summary['instances']} fresh instances; paired leads with 95 % intervals:", table)
+    favourites = [f"{seed} ({share:.0%})" for seed, share in list(summary["grown"].items())[:4]]
+    console.print(f"Most often grown: {', '.join(favourites) or 'nothing'}.")

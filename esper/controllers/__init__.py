@@ -1,0 +1,1 @@
+"""Controllers take the growth decisions."""

@@ -1,0 +1,156 @@
+"""Tamiyo, the learned controller: a recurrent policy whose weights are shared across slots."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from esper.config import PolicyConfig, Section
+from esper.controllers.normalizer import Normalizer, Reduce
+from esper.controllers.sampling import Decision, Logits, Picker, decide, most_likely, sampled
+from esper.env.episodes import Episodes
+from esper.env.observations import BASE_FEATURES, BOUND, SITE_FEATURES, SLOT_FEATURES, Observation
+from esper.errors import unknown
+from esper.lifecycle.actions import CHOICES, Op
+from esper.lifecycle.masks import Masks
+from esper.records import Record
+
+FEATURES = {"base": BASE_FEATURES, "slots": SLOT_FEATURES, "sites": SITE_FEATURES}
+_EMBEDDING = 4
+# Untrained, the policy lets its seeds mature. A uniform one prunes nearly all of them first, and so never
+# sees what growth is worth.
+_OP_PRIOR = {Op.GERMINATE: -1.0, Op.ADVANCE: 1.5, Op.SET_ALPHA_TARGET: -2.0, Op.PRUNE: -3.0}
+
+Memory = tuple[Tensor, Tensor] | None
+
+
+class PolicySpec(Section):
+    """Saved with the weights, so that a policy reads only the features and blueprints it was trained with."""
+
+    features: dict[str, list[str]]
+    blueprints: list[str]
+    encoder_size: int
+    lstm_size: int
+
+    @classmethod
+    def of(cls, config: PolicyConfig, blueprints: Sequence[str]) -> Self:
+        every = [name for names in FEATURES.values() for name in names]
+        for name in set(config.ignore_features) - set(every):
+            raise unknown("feature", name, every)
+        kept = {group: [n for n in names if n not in config.ignore_features] for group, names in FEATURES.items()}
+        sizes = config.model_dump(include={"encoder_size", "lstm_size"})
+        return cls(features=kept, blueprints=list(blueprints), **sizes)
+
+
+@dataclass
+class Inputs(Record):
+    """An observation as one policy reads it: its own features, normalized but not yet clipped."""
+
+    base: Tensor
+    slots: Tensor
+    sites: Tensor
+    blueprint: Tensor  # 1 + the policy's own index; 0 for none, or for one it does not know
+    masks: Masks
+
+
+class Tamiyo(nn.Module):
+    def __init__(self, spec: PolicySpec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.normalizers = nn.ModuleDict({group: Normalizer(spec.features[group]) for group in FEATURES})
+        self._columns = {group: [FEATURES[group].index(n) for n in spec.features[group]] for group in FEATURES}
+        base, slot, site = (len(spec.features[group]) for group in FEATURES)
+        width, core = spec.encoder_size, spec.lstm_size
+
+        self.embedding = nn.Embedding(1 + len(spec.blueprints), _EMBEDDING, padding_idx=0)
+        self.encoder = nn.Sequential(
+            _linear(slot + site + _EMBEDDING, width), nn.ReLU(), _linear(width, width), nn.ReLU()
+        )
+        self.trunk = nn.Sequential(_linear(base + 2 * width, core), nn.LayerNorm(core), nn.ReLU())
+        self.lstm = nn.LSTM(core, core, batch_first=True)
+        self.from_slot, self.from_core = _linear(width, width, gain=1), _linear(core, width, gain=1)
+        self.op_head = _linear(core, len(Op), gain=0.01)
+        self._head_sizes = [len(Op), len(spec.blueprints), *map(len, CHOICES.values())]
+        self.slot_heads = _linear(width, sum(self._head_sizes), gain=0.01)
+        self.critic = nn.Sequential(_linear(core, width), nn.ReLU(), _linear(width, 1, gain=0.1))
+        with torch.no_grad():
+            self.lstm.bias_hh_l0.zero_()  # type: ignore[operator]
+            self.lstm.bias_ih_l0.zero_()[core : 2 * core] = 1  # type: ignore[operator]  # the forget gate
+            self.op_head.bias[list(_OP_PRIOR)] = torch.tensor(list(_OP_PRIOR.values()))
+        self.adapt_to(spec.blueprints)
+
+    def adapt_to(self, offered: Sequence[str]) -> None:
+        """Say which blueprints the env's indices stand for."""
+        known = self.spec.blueprints
+        own_index = torch.tensor([known.index(name) if name in known else -1 for name in offered])
+        self.register_buffer("own_index", own_index.to(self.op_head.bias.device), persistent=False)
+        self._knows_all = set(offered) <= set(known)
+
+    def read(self, observation: Observation) -> Inputs:
+        own_index = self.get_buffer("own_index")
+        observation = observation.to(own_index.device)
+        values = {g: self.normalizers[g](getattr(observation, g)[..., self._columns[g]]) for g in FEATURES}
+        active = observation.blueprint >= 0
+        values["slots"] = values["slots"] * active[..., None]
+        masks = observation.masks if self._knows_all else observation.masks.only_blueprints(own_index >= 0)
+        return Inputs(**values, blueprint=(1 + own_index[observation.blueprint]) * active, masks=masks)
+
+    def learn_scales(self, observation: Observation, reduce: Reduce = lambda total: total) -> None:
+        """Update the normalizers. Per-slot statistics pool the active slots, so they serve any slot count."""
+        observation = observation.to(self.op_head.bias.device)
+        for group, normalizer in self.normalizers.items():
+            values = getattr(observation, group)[..., self._columns[group]]
+            assert isinstance(normalizer, Normalizer)
+            normalizer.update(values[observation.blueprint >= 0] if group == "slots" else values.flatten(0, -2), reduce)
+
+    def forward(self, inputs: Inputs, pick: Picker, memory: Memory = None) -> tuple[Decision, Tensor, Memory]:
+        """Decisions and values for `[env, step]` inputs. With no `memory`, the episodes start here."""
+        per_slot = torch.cat([inputs.slots, inputs.sites], -1).clamp(-BOUND, BOUND)
+        slots = self.encoder(torch.cat([per_slot, self.embedding(inputs.blueprint)], -1))
+        present = self.trunk(torch.cat([inputs.base.clamp(-BOUND, BOUND), slots.mean(-2), slots.amax(-2)], -1))
+        remembered, memory = self.lstm(present, memory)
+        core = present + remembered
+
+        context = F.relu(self.from_slot(slots) + self.from_core(core)[..., None, :])
+        by_op, blueprints, *others = self.slot_heads(context).split(self._head_sizes, -1)
+        choices = inputs.masks.option.shape[-1]
+        options = [blueprints[..., self.get_buffer("own_index")], *others]
+        # An op is as attractive as the slots that it could be applied to.
+        slot_logits = by_op.mT.masked_fill(~inputs.masks.slot, -1e4)
+        best_slot = slot_logits.logsumexp(-1) * (torch.arange(len(Op), device=core.device) != Op.WAIT)
+        logits = Logits(
+            op=self.op_head(core) + best_slot,
+            slot=slot_logits,
+            option=torch.stack([F.pad(head, (0, choices - head.shape[-1])) for head in options], -2),
+        )
+        return decide(logits, inputs.masks, pick), self.critic(core)[..., 0], memory
+
+
+def _linear(inputs: int, outputs: int, gain: float = 2**0.5) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+class PolicyController:
+    """Drives episodes with a policy. `observation`, `decision` and `value` describe its latest action."""
+
+    def __init__(self, policy: Tamiyo, greedy: bool = False) -> None:
+        self.policy, self.greedy = policy, greedy
+
+    def reset(self, episodes: Episodes) -> None:
+        self.policy.adapt_to(episodes.catalog.names)
+        self.memory: Memory = None
+        self._noise = episodes.noise().to(self.policy.op_head.bias.device)
+
+    @torch.no_grad()
+    def act(self, episodes: Episodes) -> Tensor:
+        self.observation = episodes.observe()
+        pick = most_likely if self.greedy else sampled(self._noise[episodes.steps, :, None])
+        decision, value, self.memory = self.policy(self.policy.read(self.observation)[:, None], pick, self.memory)
+        self.decision, self.value = decision[:, 0], value[:, 0]
+        return self.decision.action.to("cpu", copy=True)

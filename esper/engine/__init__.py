@@ -1,0 +1,1 @@
+"""Engines train and validate hosts with their seeds. They take no decisions."""

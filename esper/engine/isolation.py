@@ -1,0 +1,55 @@
+"""How a seed learns from the task without touching the host.
+
+Both functions take tensors shaped `[any, seed, any]`; `isolated` indexes the unblended seeds.
+Those rows are overwritten, never multiplied by zero, because 0 × NaN is NaN.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# The share of an isolated seed's input gradient that reaches the host.
+LEAK = {"full": 0.0, "partial": 0.1, "none": 1.0}
+
+
+class _Shield(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, isolated: Tensor, leak: float) -> Tensor:
+        ctx.isolated, ctx.leak = isolated, leak
+        return features.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        shielded = gradient.index_fill(1, ctx.isolated, 0)
+        if ctx.leak:
+            shielded.index_add_(1, ctx.isolated, gradient[:, ctx.isolated].nan_to_num(0, 0, 0), alpha=ctx.leak)
+        return shielded, None, None
+
+
+class _Release(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, change: Tensor, alpha: Tensor, isolated: Tensor, penalty: float) -> Tensor:
+        ctx.save_for_backward(change)
+        ctx.alpha, ctx.isolated, ctx.penalty = alpha, isolated, penalty
+        return (change * alpha).index_fill_(1, isolated, 0)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        (change,) = ctx.saved_tensors
+        hidden = ctx.alpha == 0
+        return (gradient * (ctx.alpha + hidden)).addcmul_(change, hidden, value=2 * ctx.penalty), None, None, None
+
+
+def shield(features: Tensor, isolated: Tensor, leak: float) -> Tensor:
+    """The seeds' input, which passes back only `leak` of an isolated seed's gradient."""
+    return _Shield.apply(features, isolated, leak) if len(isolated) else features
+
+
+def release(change: Tensor, alpha: Tensor, isolated: Tensor, penalty: float) -> Tensor:
+    """`alpha × change`, which is zero for an isolated seed.
+
+    An isolated seed still gets the task's gradient at its slot. That alone is a loss linear in its output,
+    which would grow without bound, so `penalty × change²` is added to it.
+    """
+    return _Release.apply(change, alpha, isolated, penalty) if len(isolated) else change * alpha

@@ -1,0 +1,1 @@
+"""Episodes: the lifecycle, the governor, observations and rewards on top of an engine."""

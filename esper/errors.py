@@ -1,0 +1,16 @@
+"""The error that users see without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+from hydra.errors import CompactHydraException
+
+
+class EsperError(CompactHydraException, ValueError):
+    """Bad input. The message names the cause and the mend; Hydra prints it and nothing else."""
+
+
+def unknown(what: str, name: str, known: Iterable[str]) -> EsperError:
+    """The error for a name that does not exist, listing the nearest ones that do."""
+    nearest = get_close_matches(name, list(known), n=5, cutoff=0)
+    return EsperError(f"There is no {what} named {name!r}. The nearest are: {', '.join(nearest)}.")

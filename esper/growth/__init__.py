@@ -1,0 +1,1 @@
+"""Sites, blueprints and blends: what a seed is, and how it joins a host."""

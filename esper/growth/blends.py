@@ -1,0 +1,51 @@
+"""Seeds, and the blends that turn a seed's residual r into a change to the host's features h.
+
+The grown features are always h + alpha × change.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from esper.growth.blueprints import Blueprint
+from esper.growth.layers import ChannelAffine
+from esper.growth.sites import Site
+
+
+class Blend(nn.Module):
+    def __init__(self, site: Site) -> None:
+        super().__init__()
+
+
+class Add(Blend):
+    def forward(self, features: Tensor, residual: Tensor) -> Tensor:
+        return residual
+
+
+class Multiply(Blend):
+    def forward(self, features: Tensor, residual: Tensor) -> Tensor:
+        return features * torch.tanh(residual)
+
+
+class Gate(Blend):
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self.gate = ChannelAffine(site)
+
+    def forward(self, features: Tensor, residual: Tensor) -> Tensor:
+        return torch.sigmoid(self.gate(features)) * residual
+
+
+BLENDS: dict[str, type[Blend]] = {"add": Add, "multiply": Multiply, "gate": Gate}
+
+
+class Seed(nn.Module):
+    """Maps the host's features to their change at alpha 1."""
+
+    def __init__(self, site: Site, blueprint: Blueprint, blend: str) -> None:
+        super().__init__()
+        self.body = blueprint.build(site)
+        self.blend = BLENDS[blend](site)
+
+    def forward(self, features: Tensor) -> Tensor:
+        change: Tensor = self.blend(features, self.body(features))
+        return change

@@ -1,0 +1,100 @@
+"""The registry of blueprints. Each builds a module that maps features to a residual, zero at first."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import nn
+
+from esper.errors import EsperError, unknown
+from esper.growth.layers import ChannelAffine, ChannelAttention, PositionMixer, activation, zeroed
+from esper.growth.sites import Kind, Mixing, Site
+
+Builder = Callable[[Site], nn.Module]
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    name: str
+    build: Builder
+    fits: Callable[[Site], bool]
+
+
+BLUEPRINTS: dict[str, Blueprint] = {}
+
+
+def register_blueprint(name: str, fits: Callable[[Site], bool]) -> Callable[[Builder], Builder]:
+    """Decorate a function from a `Site` to a module whose output has its input's shape and starts at zero."""
+
+    def register(build: Builder) -> Builder:
+        if name in BLUEPRINTS and BLUEPRINTS[name].build.__module__ == __name__:
+            raise EsperError(f"{name!r} is a built-in blueprint; choose another name.")
+        BLUEPRINTS[name] = Blueprint(name, build, fits)
+        return build
+
+    return register
+
+
+def find_blueprint(name: str) -> Blueprint:
+    if name not in BLUEPRINTS:
+        raise unknown("blueprint", name, BLUEPRINTS)
+    return BLUEPRINTS[name]
+
+
+def _is_map(site: Site) -> bool:
+    return site.kind is Kind.FEATURE_MAP
+
+
+def _is_mixable_map(site: Site) -> bool:
+    return _is_map(site) and site.mixing is Mixing.FREE and math.prod(site.positions) > 1
+
+
+def _conv(site: Site, inputs: int, outputs: int, kernel: int, groups: int = 1) -> nn.Module:
+    """A convolution of the site's rank. It is pointwise where positions must not mix."""
+    kernel = kernel if site.mixing is Mixing.FREE else 1
+    layer: nn.Module = getattr(nn, f"Conv{len(site.positions)}d")(
+        inputs, outputs, kernel, padding=kernel // 2, groups=groups
+    )
+    return layer
+
+
+def _two_convs(site: Site, hidden: int, first: int, second: int, groups: int = 1) -> nn.Module:
+    return nn.Sequential(
+        _conv(site, site.width, hidden, first, groups), activation(), zeroed(_conv(site, hidden, site.width, second))
+    )
+
+
+@register_blueprint("norm", fits=lambda site: not _is_map(site) or _is_mixable_map(site))
+def norm(site: Site) -> nn.Module:
+    if _is_map(site):
+        return nn.Sequential(nn.GroupNorm(1, site.width, affine=False), ChannelAffine(site))
+    return nn.Sequential(nn.LayerNorm(site.width, elementwise_affine=False), ChannelAffine(site))
+
+
+register_blueprint("channel_attention", fits=_is_mixable_map)(ChannelAttention)
+register_blueprint("mixer", fits=_is_mixable_map)(PositionMixer)
+
+
+@register_blueprint("depthwise", fits=_is_mixable_map)
+def depthwise(site: Site) -> nn.Module:
+    return _two_convs(site, site.width, 5 if len(site.positions) == 1 else 3, 1, groups=site.width)
+
+
+@register_blueprint("bottleneck", fits=_is_map)
+def bottleneck(site: Site) -> nn.Module:
+    return _two_convs(site, max(site.width // 4, 2), 1, 3)
+
+
+@register_blueprint("conv_small", fits=_is_map)
+def conv_small(site: Site) -> nn.Module:
+    return _two_convs(site, max(site.width // 2, 2), 3, 1)
+
+
+@register_blueprint("conv_light", fits=_is_map)
+def conv_light(site: Site) -> nn.Module:
+    return _two_convs(site, site.width, 3, 1)
+
+
+@register_blueprint("conv_heavy", fits=_is_map)
+def conv_heavy(site: Site) -> nn.Module:
+    return _two_convs(site, 2 * site.width, 3, 3)

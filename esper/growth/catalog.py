@@ -1,0 +1,81 @@
+"""Which blueprints an env offers at which sites, and what each costs."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from esper.errors import EsperError
+from esper.growth.blends import BLENDS, Seed
+from esper.growth.blueprints import BLUEPRINTS, find_blueprint
+from esper.growth.sites import Site
+from esper.lifecycle.actions import CHOICES
+from esper.randomness import seeded
+
+
+def count_parameters(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def count_flops(forward: Callable[[], object]) -> int:
+    """The FLOPs of matrix products, convolutions and attention in one call."""
+    with FlopCounterMode(display=False) as counter:
+        forward()
+    return counter.get_total_flops()
+
+
+class Catalog:
+    def __init__(self, sites: Sequence[Site], names: Sequence[str] | None, budget: int) -> None:
+        """`names` of None offers every registered blueprint. Those above `budget` on their own are left out."""
+        self.sites = list(sites)
+        self.names = list(dict.fromkeys(BLUEPRINTS if names is None else names))
+        self.blueprints = [find_blueprint(name) for name in self.names]
+        shape = (len(self.sites), len(self.names))
+        self.fits = torch.zeros(shape, dtype=torch.bool)
+        self.parameters = torch.zeros(shape, dtype=torch.long)
+        self.flops = torch.zeros(shape, dtype=torch.float64)  # forward, for one example
+        self.blend_parameters = torch.tensor(
+            [[count_parameters(BLENDS[blend](site)) for blend in CHOICES["blend"]] for site in self.sites]
+        )
+        with seeded("catalog"), torch.no_grad():
+            for slot, site in enumerate(self.sites):
+                for index, blueprint in enumerate(self.blueprints):
+                    if blueprint.fits(site):
+                        self._price(slot, index, budget)
+
+    def _price(self, slot: int, index: int, budget: int) -> None:
+        site, blueprint = self.sites[slot], self.blueprints[index]
+        body = blueprint.build(site).eval()
+        self.parameters[slot, index] = count_parameters(body)
+        if self.parameters[slot, index] > budget:
+            return
+        features = torch.randn(1, *site.shape)
+        residual = body(features)
+        if residual.shape != features.shape or residual.any() or not count_parameters(body):
+            raise EsperError(
+                f"Blueprint {blueprint.name!r} must have parameters and start by returning zeros of its input's "
+                f"shape, and at {site.name!r} it does not. Zero its last linear layer."
+            )
+        # The blend is elementwise, which the counter does not see.
+        self.flops[slot, index] = count_flops(lambda: body(features)) + 2 * site.size
+        self.fits[slot, index] = True
+
+    def build(self, slot: int, blueprint: int, blend: int, instance_seed: int) -> Seed:
+        """A new seed. Its weights depend on the instance, but not on the time or on any other seed."""
+        with seeded(instance_seed, "seed", slot, self.names[blueprint]):
+            return Seed(self.sites[slot], self.blueprints[blueprint], CHOICES["blend"][blend])
+
+    def seed_parameters(self, blueprint: Tensor, blend: Tensor) -> Tensor:
+        """`[env, slot]`; zero where `blueprint` is -1."""
+        slots = torch.arange(len(self.sites))
+        return (self.parameters[slots, blueprint] + self.blend_parameters[slots, blend]) * (blueprint >= 0)
+
+    def seed_flops(self, blueprint: Tensor) -> Tensor:
+        return self.flops[torch.arange(len(self.sites)), blueprint] * (blueprint >= 0)
+
+    def plantable(self, budget_left: Tensor, blend: str | None) -> Tensor:
+        """`[env, slot, blueprint]`. With the blend still open, there must be room for the dearest one."""
+        blends = self.blend_parameters
+        extra = blends.amax(-1) if blend is None else blends[:, CHOICES["blend"].index(blend)]
+        return self.fits & (self.parameters + extra[:, None] <= budget_left[:, None, None])

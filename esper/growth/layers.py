@@ -1,0 +1,72 @@
+"""The layers that blueprints and blends need and torch lacks."""
+
+import math
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from esper.growth.sites import Kind, Site
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def zeroed(layer: M) -> M:
+    """For a blueprint's last linear map only: an activation after zeros would never get a gradient."""
+    for parameter in layer.parameters():
+        nn.init.zeros_(parameter)
+    return layer
+
+
+def activation() -> nn.Module:
+    # Leaky, because a seed can be two units wide and a plain ReLU could lose both.
+    return nn.LeakyReLU(0.1)
+
+
+class ChannelAffine(nn.Module):
+    """A scale and a shift for each channel, both starting at zero."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__()
+        trailing = (1,) * len(site.positions) if site.kind is Kind.FEATURE_MAP else ()
+        self.weight = nn.Parameter(torch.zeros(site.width, *trailing))
+        self.bias = nn.Parameter(torch.zeros(site.width, *trailing))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return torch.addcmul(self.bias, features, self.weight)
+
+
+class ChannelAttention(nn.Module):
+    """Squeeze and excitation (Hu et al., 2018), as a residual."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__()
+        hidden = max(site.width // 4, 2)
+        self.excite = nn.Sequential(
+            getattr(nn, f"AdaptiveAvgPool{len(site.positions)}d")(1),
+            nn.Flatten(),
+            nn.Linear(site.width, hidden),
+            activation(),
+            zeroed(nn.Linear(hidden, site.width)),
+            nn.Tanh(),
+        )
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features * self.excite(features)[(..., *[None] * (features.ndim - 2))]
+
+
+class PositionMixer(nn.Module):
+    """An MLP across positions, shared by all channels (Tolstikhin et al., 2021)."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__()
+        self.positions = site.positions
+        count = math.prod(site.positions)
+        hidden = min(2 * count, 16)
+        self.mix = nn.Sequential(nn.Linear(count, hidden), activation(), zeroed(nn.Linear(hidden, count)))
+
+    def forward(self, features: Tensor) -> Tensor:
+        if features.shape[2:] != self.positions:  # a host that takes any input size must go on doing so
+            return F.interpolate(self(F.interpolate(features, self.positions)), features.shape[2:])
+        return self.mix(features.flatten(2)).view_as(features)

@@ -1,0 +1,63 @@
+"""A site is a module of the host whose output a seed can change."""
+
+import math
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+
+class Kind(StrEnum):
+    FEATURE_MAP = "feature_map"  # [batch, width, *positions]
+    TOKENS = "tokens"  # [batch, *positions, width]
+    VECTOR = "vector"  # [batch, width]
+
+
+class Mixing(StrEnum):
+    """What a seed may read at one position without leaking the future, or padding, into it."""
+
+    FREE = "free"
+    CAUSAL = "causal"
+    NONE = "none"
+
+
+@dataclass(frozen=True)
+class Site:
+    name: str
+    kind: Kind
+    width: int
+    positions: tuple[int, ...]
+    mixing: Mixing = Mixing.NONE
+    depth: float = 0.5  # the share of the host's weight layers that run before it
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of one example's features."""
+        return (self.width, *self.positions) if self.kind is Kind.FEATURE_MAP else (*self.positions, self.width)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def canonical(self, features: Tensor) -> Tensor:
+        """`[batch, width, position]`, whatever the kind."""
+        channels_first = features if self.kind is Kind.FEATURE_MAP else features.movedim(-1, 1)
+        return channels_first.reshape(*channels_first.shape[:2], -1)
+
+
+def features_of(output: Any) -> Tensor | None:
+    """A module's features: its output, or the first tensor of a tuple, dict or Hugging Face output."""
+    if isinstance(output, Tensor):
+        return output
+    return next((leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)), None)
+
+
+def with_features(output: Any, features: Tensor) -> Any:
+    """`output` with its features replaced."""
+    if isinstance(output, Tensor):
+        return features
+    old = features_of(output)
+    leaves, structure = tree_flatten(output)
+    return tree_unflatten([features if leaf is old else leaf for leaf in leaves], structure)

@@ -1,0 +1,1 @@
+"""Stages, ops, gates and action masks: pure functions of `[env, slot]` tensors."""

@@ -1,0 +1,1 @@
+"""Data, hosts and families of instances."""

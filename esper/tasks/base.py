@@ -1,0 +1,161 @@
+"""What an env asks of a task."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Literal, Protocol
+
+import torch
+from hydra.utils import get_object
+from torch import Tensor, nn
+
+from esper.config import GrowthConfig, build
+from esper.errors import EsperError
+from esper.growth.discovery import Trace
+from esper.growth.sites import Mixing, Site
+from esper.randomness import derive_seed, generator, seeded
+from esper.tasks.objectives import Batch, Classification, Objective
+
+# Policies learn on "train" instances, settings are chosen on "validation" ones, "held_out" ones only report.
+Pool = Literal["train", "validation", "held_out"]
+# "monitor" is the part of the validation data that every step is measured on.
+Split = Literal["monitor", "validation", "test"]
+
+
+@dataclass(frozen=True)
+class Instance:
+    seed: int  # decides the weights and the minibatch order
+    variant: int = 0  # the type, within a family
+    draw: int = 0  # which generated data set, within a family
+    architecture: int = 0  # index into Task.architectures()
+
+
+class Task(ABC):
+    objective: Objective = Classification()
+    final_splits: tuple[Split, ...] = ("validation", "test")
+
+    def __init__(self, config: GrowthConfig) -> None:
+        self.config = config
+        self.device = torch.device(config.env.device)
+
+    @abstractmethod
+    def new_host(self, instance: Instance) -> nn.Module:
+        """A host, initialized from torch's global RNG."""
+
+    @abstractmethod
+    def train_batches(self, instance: Instance, step: int) -> Iterable[Batch]:
+        """The minibatches of one step, on the task's device."""
+
+    @abstractmethod
+    def eval_batches(self, instance: Instance, split: Split) -> Iterable[Batch]:
+        """The same examples on every call."""
+
+    def instance(self, seed: int, pool: Pool, index: int) -> Instance:
+        return Instance(derive_seed(seed, pool, index))
+
+    def architectures(self) -> list[Instance]:
+        """One instance of each host shape. Every other's weights must fit inside the first's."""
+        return [Instance(0)]
+
+    def is_unseen(self, instance: Instance) -> bool:
+        """Whether the instance is of a type that nothing is trained or tuned on."""
+        return False
+
+    def build_host(self, instance: Instance) -> nn.Module:
+        with seeded(instance.seed, "host"):
+            return self.new_host(instance).to(self.device)
+
+    def build_optimizer(self, parameters: Sequence[nn.Parameter]) -> torch.optim.Optimizer:
+        optimizer: torch.optim.Optimizer = build("task.optimizer", self.config.task.optimizer, _partial_=True)(parameters)
+        return optimizer
+
+    def example_batch(self) -> Batch:
+        return next(iter(self.eval_batches(self.architectures()[0], "monitor")))
+
+    def find_sites(self) -> list[Site]:
+        host, batch = self.build_host(self.architectures()[0]), self.example_batch()
+        names, count = self.config.task.sites, self.config.slots.count
+        with seeded("trace", device=self.device):
+            trace = Trace(host, lambda model: self.objective(model, batch))
+        sites = trace.best(count) if names is None else trace.named(names[:count])
+        if len(sites) < count:
+            raise EsperError(f"slots.count is {count}, but the host has {len(sites)} sites; lower it.")
+        return [replace(site, mixing=Mixing.FREE) for site in sites]
+
+
+class Examples(Protocol):
+    def __len__(self) -> int: ...
+
+    def take(self, indices: Tensor) -> Batch: ...
+
+
+@dataclass
+class Arrays:
+    """Examples held in memory, on the device that will use them."""
+
+    inputs: Tensor
+    targets: Tensor
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def take(self, indices: Tensor) -> Batch:
+        return self.inputs.index_select(0, indices), self.targets.index_select(0, indices)
+
+    def __getitem__(self, rows: slice | Tensor) -> "Arrays":
+        return replace(self, inputs=self.inputs[rows], targets=self.targets[rows])
+
+
+@dataclass
+class Splits:
+    train: Examples
+    validation: Examples  # in random order, so that any prefix is a fair sample
+    test: Examples
+
+
+class IndexedTask(Task):
+    """A task whose examples can be read in any order, so that a step's batches follow from its number."""
+
+    eval_batch_size: int | None = None  # None: as in training
+
+    @abstractmethod
+    def splits(self, instance: Instance) -> Splits: ...
+
+    def full_pass(self) -> int:
+        return len(self.splits(self.architectures()[0]).train)
+
+    def train_batches(self, instance: Instance, step: int) -> Iterator[Batch]:
+        # One stream of reshuffled passes, cut into whole batches: no batch is ever short.
+        train, size = self.splits(instance).train, self.config.env.batch_size
+        count = size * (self.config.env.batches_per_step or math.ceil(self.full_pass() / size))
+        first, offset = divmod(step * count, len(train))
+        passes = range(first, first + math.ceil((offset + count) / len(train)))
+        order = torch.cat([_shuffled(instance.seed, number, len(train)) for number in passes])
+        return map(train.take, order[offset : offset + count].to(self.device).split(size))
+
+    def eval_batches(self, instance: Instance, split: Split) -> Iterator[Batch]:
+        splits = self.splits(instance)
+        examples = splits.test if split == "test" else splits.validation
+        limit = self.config.env.validation_examples if split == "monitor" else None
+        indices = torch.arange(len(examples), device=self.device)[:limit]
+        return map(examples.take, indices.split(self.eval_batch_size or self.config.env.batch_size))
+
+
+@lru_cache(maxsize=64)
+def _shuffled(seed: int, number: int, size: int) -> Tensor:
+    return torch.randperm(size, generator=generator(seed, "order", number))
+
+
+def load_task(config: GrowthConfig) -> Task:
+    try:
+        torch.empty(0, device=config.env.device)
+    except (RuntimeError, AssertionError) as error:  # a build of torch without CUDA asserts
+        raise EsperError(f"env.device={config.env.device} cannot be used: {str(error).splitlines()[0]}") from None
+    try:
+        loader = get_object(config.task.loader)
+    except (ImportError, ValueError):
+        raise EsperError(f"task.loader={config.task.loader} cannot be imported; check its spelling.") from None
+    task: Task = loader(config)
+    return task
