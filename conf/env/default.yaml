@@ -22,7 +22,7 @@ lifecycle:
   min_stay: 2 # steps from GERMINATE to ADVANCE, at dwell 1
   min_gradient_health: 0.5 # the share of minibatches with a gradient norm between the next two
   vanishing_norm: 1.0e-7
-  exploding_norm: 100.0
+  exploding_norm: 1.0e+5
   unstable_fit: -0.25 # a seed whose seed_fit ever falls below this may not blend at tempo 3
   fade_steps: 3
   embargo_steps: 2

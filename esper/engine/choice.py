@@ -15,7 +15,8 @@ from esper.engine.fused import FusedEngine
 from esper.engine.loop import LoopEngine
 from esper.engine.packing import ADAM_DEFAULTS
 from esper.engine.reports import Seeds
-from esper.engine.stacked_layers import Unfusable, stack_inputs
+from esper.engine.layouts import stack_inputs
+from esper.engine.stacked_layers import Unfusable
 from esper.engine.stacking import Stacked
 from esper.engine.workers import WorkerPool, keep_freed_memory
 from esper.errors import EsperError
@@ -28,7 +29,7 @@ from esper.tasks.objectives import Classification
 log = logging.getLogger(__name__)
 
 # Features at all sites of one cohort's minibatch. On a CPU they should stay in cache; a GPU wants large calls.
-_COHORT_ELEMENTS = {"cpu": 750_000, "accelerator": 64_000_000}
+_COHORT_ELEMENTS = {"cpu": 940_000, "accelerator": 64_000_000}
 _MAX_WORKERS = 16  # each holds its own copy of torch and of the data
 
 
@@ -123,7 +124,8 @@ def _compare(modules: list[nn.Module], inputs: Tensor) -> None:
         if not state.equal(torch.get_rng_state()) or not expected[-1].equal(module(each_inputs[-1])):
             raise Unfusable("it draws random numbers (dropout, say), which envs on one instance must share")
     stacked.bind(stacked.from_rows(torch.stack(rows), torch.float32))
-    actual, wanted = stacked.module.train()(stack_inputs(each_inputs)), torch.cat(expected, 1)
+    actual = stacked.module.train()(stack_inputs(each_inputs, torch.arange(len(rows), device=inputs.device)))
+    wanted = torch.cat(expected, 1)
     if actual.shape != wanted.shape or (actual - wanted).abs().max() > 5e-3 * wanted.abs().max():
         raise Unfusable("its forward pass works across channels outside its layers")
 

@@ -1,9 +1,11 @@
 """The fused engine: a cohort of hosts, and all their seeds, trained in batched calls."""
 
+import gc
 import math
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from itertools import chain, islice, pairwise
+from itertools import chain, groupby, islice, pairwise
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ from esper.engine.isolation import LEAK
 from esper.engine.packing import Member, Pack, Table
 from esper.engine.reports import Seeds, Training
 from esper.engine.sensors import Tap
-from esper.engine.stacked_layers import from_rows, stack_inputs, to_rows
+from esper.engine.layouts import from_rows, stack_inputs, to_rows
 from esper.engine.stacking import Stacked
 from esper.growth.blends import BLENDS, Seed
 from esper.growth.catalog import Catalog
@@ -31,7 +33,7 @@ class FusedEngine(LocalEngine):
         super().__init__(task, catalog, dtype)
         self.cohort_size = cohort_size
         template = task.build_host(task.architectures()[0])
-        self._host = Stacked(template)
+        self._host = Stacked(template, [site.name for site in catalog.sites])
         self._host_lr = task.build_optimizer(list(template.parameters())).defaults["lr"]
         self._like = torch.zeros((), dtype=dtype, device=self.device)
         self._slots: list[SlotModules] = []
@@ -61,7 +63,14 @@ class FusedEngine(LocalEngine):
         flat = {instance: self._host.flatten(self.task.build_host(instance)) for instance in set(self.instances)}
         for env, instance in enumerate(self.instances):
             self._table.values[0, env, :size], self._trainable[env, :size] = flat[instance]
-        self._cohorts = torch.arange(envs).tensor_split(math.ceil(envs / self.cohort_size))
+        # Cohorts keep the envs of an instance together, unless there are too many of them.
+        runs = torch.arange(envs).split(_run_lengths(self.instances))
+        pieces = [piece for run in runs for piece in run.tensor_split(self._cohort_count(len(run)))]
+        bundles = torch.arange(len(pieces)).tensor_split(min(self._cohort_count(envs), len(pieces)))
+        self._cohorts = [torch.cat([pieces[piece] for piece in bundle]) for bundle in bundles]
+
+    def _cohort_count(self, envs: int) -> int:
+        return max(round(envs / self.cohort_size), 1)
 
     def _plant(self, env: int, slot: int, seed: Seed | None) -> None:
         modules = self._slots[slot]
@@ -79,15 +88,15 @@ class FusedEngine(LocalEngine):
         instances = [self.instances[env] for env in envs.tolist()]
         distinct = list(dict.fromkeys(instances))
         source = torch.tensor([distinct.index(instance) for instance in instances], device=self.device)
+        feeds = source[:: math.gcd(*_run_lengths(instances))] if self._host.shares_input else source
         for batches in zip(*map(read, distinct), strict=True):
-            inputs = stack_inputs([inputs.to(self.dtype) for inputs, _ in batches])
-            if len(distinct) < len(envs):
-                inputs = _select_rows(inputs, len(distinct), source)
+            inputs = stack_inputs([inputs.to(self.dtype) for inputs, _ in batches], feeds)
             yield inputs, torch.stack([targets for _, targets in batches])[source]
 
     def _train(self, seeds: Seeds, step: int, learn: bool) -> Training:
         self._host.module.train(not self.config.freeze_host)
-        return Training.cat([self._train_cohort(seeds, envs, step, learn) for envs in self._cohorts])
+        with _collector_paused():
+            return Training.cat([self._train_cohort(seeds, envs, step, learn) for envs in self._cohorts])
 
     def _train_cohort(self, seeds: Seeds, envs: Tensor, step: int, learn: bool) -> Training:
         config, count = self.config, len(envs)
@@ -174,8 +183,8 @@ class FusedEngine(LocalEngine):
             if not len(forks[slot]):
                 return grown
             bind_host(rows + len(forks[slot]))
-            both = [to_rows(grown, rows), to_rows(features, rows).index_select(1, forks[slot])]
-            return from_rows(torch.cat(both, 1), len(features), features.shape[2:])
+            both = [to_rows(grown, rows), to_rows(features, rows).index_select(0, forks[slot])]
+            return from_rows(torch.cat(both), len(features), features.shape[2:])
 
         self._at_slot = at_slot
         examples, source = 0, every_env - int(envs[0])
@@ -207,8 +216,20 @@ class FusedEngine(LocalEngine):
         return seed
 
 
-def _select_rows(features: Tensor, rows: int, chosen: Tensor) -> Tensor:
-    return from_rows(to_rows(features, rows).index_select(1, chosen), len(features), features.shape[2:])
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A step makes thousands of short-lived tensors and no cycles, so collections would only walk the heap."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _run_lengths(instances: list[Instance]) -> list[int]:
+    return [len(list(run)) for _, run in groupby(instances)]
 
 
 def _by_row(logits: Tensor, rows: int) -> Tensor:

@@ -1,7 +1,9 @@
 """One slot of a stacked host, where each env may hold a different seed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -10,9 +12,13 @@ from esper.engine.isolation import release, shield
 from esper.engine.packing import Member
 from esper.engine.reports import Seeds
 from esper.engine.sensors import Tap
-from esper.engine.stacked_layers import from_rows, to_rows
+from esper.engine.layouts import Buckets, from_rows, reorder
+from esper.engine.signal_conv import run_chains
+from esper.engine.stacked_layers import as_chain
 from esper.engine.stacking import Stacked
 from esper.growth.sites import Site
+
+_Call = tuple[int, Callable[..., Tensor]]  # how many rows, and what to run on them
 
 
 @dataclass
@@ -50,7 +56,8 @@ class FusedSlot:
         self.bodies = members(modules.bodies, column.blueprint, rows, modules.body_column)
         self.blends = members(modules.blends, column.blend, rows[by_blend], modules.blend_column)
         self._body_rows, self._blend_rows = rows.to(like.device), rows[by_blend].to(like.device)
-        self._by_blend = None if by_blend.equal(torch.arange(len(rows))) else by_blend.to(like.device)
+        in_order = by_blend.equal(torch.arange(len(rows)))
+        self._by_blend = None if in_order else (by_blend.to(like.device), by_blend.argsort().to(like.device))
         self._takes_all = rows.equal(torch.arange(self.total))
         self._alpha = column.alpha[rows[by_blend], None].to(like)
         self._isolated_bodies = (column.alpha[rows] == 0).nonzero().flatten().to(like.device)
@@ -59,30 +66,34 @@ class FusedSlot:
     def grow(self, features: Tensor, leak: float = 0.0, penalty: float = 0.0, tap: Tap | None = None) -> Tensor:
         if not self.bodies:
             return features
-        batch, positions = len(features), self.site.positions
-        rows = to_rows(features, self.total)
-        inputs = rows if self._takes_all else rows.index_select(1, self._body_rows)
-        inputs = shield(inputs, self._isolated_bodies, leak)
-        residuals = self._run(self.bodies, batch, inputs)
-        if self._by_blend is not None:
-            inputs, residuals = inputs.index_select(1, self._by_blend), residuals.index_select(1, self._by_blend)
-        changes = self._run(self.blends, batch, inputs, residuals)
+        batch, positions = features.shape[0], self.site.positions
+        everyone = Buckets([self.total], batch, positions)
+        rows = everyone.join(features)
+        inputs = shield(rows if self._takes_all else rows.index_select(0, self._body_rows), self._isolated_bodies, leak)
+        residuals = self._run(self._body_calls, batch, inputs)
+        if self._by_blend:
+            inputs, residuals = reorder(inputs, *self._by_blend), reorder(residuals, *self._by_blend)
+        changes = self._run([(m.envs.shape[0], m.stacked.module.forward) for m in self.blends], batch, inputs, residuals)
         if tap:
-            everywhere = torch.zeros_like(rows).index_copy_(1, self._blend_rows, changes.detach())
+            everywhere = torch.zeros_like(rows).index_copy_(0, self._blend_rows, changes.detach())
             tap.keep("change", from_rows(everywhere, batch, positions))
         changes = release(changes, self._alpha, self._isolated_blends, penalty / batch)
-        in_order = self._takes_all and self._by_blend is None
-        return from_rows(rows + changes if in_order else rows.index_add(1, self._blend_rows, changes), batch, positions)
+        return everyone.split(rows.index_add(0, self._blend_rows, changes))[0]
 
-    def _run(self, members: Sequence[Member], batch: int, *arguments: Tensor) -> Tensor:
-        counts, positions = [len(member.envs) for member in members], self.site.positions
-        if len(positions) == 2:
-            shares = [[from_rows(share, batch, positions) for share in rows.split(counts, 1)] for rows in arguments]
-        else:  # batch-last features split along their channels without a copy, and with fewer views
-            widths = [count * self.site.width for count in counts]
-            shares = [list(from_rows(rows, batch, positions).split(widths, 1)) for rows in arguments]
-        outputs = [
-            to_rows(member.stacked.module(*inputs), count)
-            for member, count, *inputs in zip(members, counts, *shares, strict=True)
-        ]
-        return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
+    @cached_property
+    def _body_calls(self) -> list[_Call]:
+        """One for each blueprint, but a single one for neighbours that are all chains. Needs bound weights."""
+        calls: list[_Call] = []
+        bodies = [(len(member.envs), member.stacked.module, as_chain(member.stacked.module)) for member in self.bodies]
+        for chained, neighbours in groupby(bodies, lambda body: body[2] is not None):
+            counts, modules, chains = zip(*neighbours, strict=True)
+            if chained:
+                calls.append((sum(counts), partial(run_chains, widths=[n * self.site.width for n in counts], chains=chains)))
+            else:
+                calls += zip(counts, modules, strict=True)
+        return calls
+
+    def _run(self, calls: Sequence[_Call], batch: int, *arguments: Tensor) -> Tensor:
+        buckets = Buckets([count for count, _ in calls], batch, self.site.positions)
+        shares = zip(calls, *map(buckets.split, arguments), strict=True)
+        return buckets.join(*(function(*inputs) for (_, function), *inputs in shares))

@@ -1,6 +1,6 @@
 """How a seed learns from the task without touching the host.
 
-Both functions take tensors shaped `[any, seed, any]`; `isolated` indexes the unblended seeds.
+Both functions take tensors shaped `[seed, ...]`, in which `isolated` indexes the seeds that are not blended.
 Those rows are overwritten, never multiplied by zero, because 0 × NaN is NaN.
 """
 
@@ -21,9 +21,9 @@ class _Shield(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        shielded = gradient.index_fill(1, ctx.isolated, 0)
+        shielded = gradient.index_fill(0, ctx.isolated, 0)
         if ctx.leak:
-            shielded.index_add_(1, ctx.isolated, gradient[:, ctx.isolated].nan_to_num(0, 0, 0), alpha=ctx.leak)
+            shielded.index_add_(0, ctx.isolated, gradient[ctx.isolated].nan_to_num(0, 0, 0), alpha=ctx.leak)
         return shielded, None, None
 
 
@@ -32,12 +32,12 @@ class _Release(torch.autograd.Function):
     def forward(ctx: Any, change: Tensor, alpha: Tensor, isolated: Tensor, penalty: float) -> Tensor:
         ctx.save_for_backward(change)
         ctx.alpha, ctx.isolated, ctx.penalty = alpha, isolated, penalty
-        return (change * alpha).index_fill_(1, isolated, 0)
+        return (change * alpha).index_fill_(0, isolated, 0)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         (change,) = ctx.saved_tensors
-        hidden = ctx.alpha == 0
+        hidden = (ctx.alpha == 0).to(change.dtype)
         return (gradient * (ctx.alpha + hidden)).addcmul_(change, hidden, value=2 * ctx.penalty), None, None, None
 
 

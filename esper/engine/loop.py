@@ -84,9 +84,9 @@ class _Slot:
         else:
             only = torch.zeros(1, dtype=torch.long, device=features.device)
             with seeded(*self.stream, self.site.name, device=features.device):
-                change = self.seed.module(shield(features[None, None], only, LEAK[self.config.isolation])[0, 0])
+                change = self.seed.module(shield(features[None], only, LEAK[self.config.isolation])[0])
             penalty = self.config.output_penalty / self.batch_size
-            nothing = release(change[None, None], change.new_zeros(()), only, penalty)[0, 0]
+            nothing = release(change[None], change.new_zeros(()), only, penalty)[0]
             grown = features + nothing.to(features.dtype)
         if self.tap:
             self.tap.keep("change", change)

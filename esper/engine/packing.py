@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch._utils import _flatten_dense_tensors
 
 from esper.engine.stacking import Part, Stacked
 
@@ -84,7 +85,8 @@ class Pack:
         if not loss.requires_grad:  # frozen hosts with no seed
             return self._start[:0].clone()
         gradients = torch.autograd.grad(loss, [*self.leaves, *also], materialize_grads=True)[: len(self.leaves)]
-        return torch.cat([self._start[:0], *(gradient.reshape(-1) for gradient in gradients)])
+        flat: Tensor = _flatten_dense_tensors([self._start[:0], *gradients])
+        return flat
 
     def update(self, gradient: Tensor, norms: Tensor, clip: Tensor, lr: Tensor) -> None:
         """One step of Adam. `norms`, `clip` and `lr` broadcast to `[env, owner]`."""

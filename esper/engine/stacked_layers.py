@@ -1,10 +1,6 @@
-"""Layers that apply each env's own weights to features stacked along the channel axis.
+"""Layers that apply each env's own weights to stacked features (see `layouts`).
 
-Features are `[batch, env × width, *positions]`, on which activations, pooling and residual sums already
-treat envs apart. Only layers with weights, or that look across channels, need a form here.
-
-In memory, images are channels-last, which is what oneDNN and cuDNN want. Anything smaller is batch-last:
-such tensors are too narrow to vectorize along any other axis, and their convolutions become one `baddbmm`.
+Only layers that have weights, look across channels, or are slow in these layouts need a form here.
 """
 
 import math
@@ -15,73 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from esper.engine.layouts import Buckets
+from esper.engine.signal_conv import Link, run_chains
 from esper.growth.layers import ChannelAffine
 
 
 class Unfusable(Exception):
     """Says why a module has no stacked form."""
-
-
-def to_rows(features: Tensor, envs: int) -> Tensor:
-    """View features, in memory order, as `[outer, env, inner]`."""
-    if features.ndim == 4:
-        return features.permute(0, 2, 3, 1).reshape(-1, envs, features.shape[1] // envs)
-    return features.movedim(0, -1).reshape(1, envs, -1)
-
-
-def from_rows(rows: Tensor, batch: int, positions: tuple[int, ...]) -> Tensor:
-    if len(positions) == 2:
-        return rows.reshape(batch, *positions, -1).permute(0, 3, 1, 2)
-    return rows.reshape(-1, *positions, batch).movedim(-1, 0)
-
-
-def stack_inputs(inputs: list[Tensor]) -> Tensor:
-    """One `[batch, width, *positions]` tensor for each env, stacked and laid out."""
-    if inputs[0].ndim == 4:
-        return torch.cat([tensor.permute(0, 2, 3, 1) for tensor in inputs], 3).permute(0, 3, 1, 2)
-    return torch.stack(inputs).movedim(1, -1).flatten(0, 1).contiguous().movedim(-1, 0)
-
-
-class _BatchLastConv(torch.autograd.Function):
-    """A 1-D convolution with `weight` as `[group, out, in × kernel]`. One node spares autograd a dozen views."""
-
-    @staticmethod
-    def forward(ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, geometry: tuple[int, ...]) -> Tensor:
-        kernel, stride, padding, dilation = geometry
-        batch, channels, length = features.shape
-        steps = (length + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
-        columns = features.permute(1, 2, 0)
-        if geometry != (1, 1, 0, 1):
-            columns = torch.constant_pad_nd(columns, (0, 0, padding, padding)) if padding else columns
-            across, along, example = columns.stride()
-            columns = columns.as_strided(
-                (channels, kernel, steps, batch), (across, along * dilation, along * stride, example)
-            )
-        columns = columns.reshape(len(weight), -1, steps * batch)
-        ctx.save_for_backward(columns, weight)
-        ctx.geometry, ctx.sizes = geometry, (batch, channels, length, steps)
-        output = torch.bmm(weight, columns) if bias is None else torch.baddbmm(bias, weight, columns)
-        # Detached, because autograd forbids in-place changes to a view made in here.
-        return output.view(-1, steps, batch).permute(2, 0, 1).detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, Tensor | None, None]:
-        columns, weight = ctx.saved_tensors
-        (kernel, stride, padding, dilation), (batch, channels, length, steps) = ctx.geometry, ctx.sizes
-        gradient = gradient.permute(1, 2, 0).reshape(len(weight), -1, steps * batch)
-        to_features = None
-        if ctx.needs_input_grad[0]:
-            to_columns = torch.bmm(weight.mT, gradient)
-            if ctx.geometry == (1, 1, 0, 1):
-                to_features = to_columns.view(channels, length, batch).permute(2, 0, 1)
-            else:
-                padded = gradient.new_zeros(channels, length + 2 * padding, batch)
-                window = ((channels, steps, batch), (padded.stride(0), stride * batch, 1))
-                for tap, share in enumerate(to_columns.view(channels, kernel, steps, batch).unbind(1)):
-                    padded.as_strided(*window, tap * dilation * batch).add_(share)
-                to_features = padded.as_strided((batch, channels, length), (1, padded.stride(0), batch), padding * batch)
-        to_bias = gradient.sum(2, keepdim=True) if ctx.needs_input_grad[2] else None
-        return to_features, torch.bmm(gradient, columns.mT), to_bias, None
 
 
 class StackedLayer(nn.Module):
@@ -116,7 +52,22 @@ class _Conv1d(_Conv):
         return (-1, single[0] // self.layer.groups, math.prod(single[1:]))
 
     def forward(self, features: Tensor) -> Tensor:
-        return _BatchLastConv.apply(features, self.weight, self.bias, self.geometry)
+        # Envs that share an input are one group with more outputs.
+        groups = features.shape[1] // self.layer.in_channels * self.layer.groups
+        weight, bias = (t if t is None or len(t) == groups else t.view(groups, -1, t.shape[2]) for t in (self.weight, self.bias))
+        return run_chains(features, [features.shape[1]], [[Link(self.geometry, None, weight, bias)]])
+
+
+def as_chain(module: nn.Module) -> list[Link] | None:
+    """A bound module's links, if it is only 1-D convolutions with leaky ReLUs between them."""
+    layers = list(module) if type(module) is nn.Sequential else []
+    convs, between = layers[::2], layers[1::2]
+    if len(convs) != len(between) + 1 or not all(type(conv) is _Conv1d for conv in convs):
+        return None
+    if not all(type(layer) is nn.LeakyReLU and layer.negative_slope >= 0 for layer in between):
+        return None
+    slopes = [*(layer.negative_slope for layer in between), None]
+    return [Link(conv.geometry, slope, conv.weight, conv.bias) for conv, slope in zip(convs, slopes, strict=True)]
 
 
 class _Conv2d(_Conv):
@@ -131,15 +82,15 @@ class _Linear(StackedLayer):
         return (-1, single[0], math.prod(single[1:]))
 
     def forward(self, features: Tensor) -> Tensor:
-        batch, (envs, outputs, inputs) = len(features), self.weight.shape
+        batch, envs = features.shape[0], self.weight.shape[0]
+        weight, bias = self.weight, self.bias
         if features.ndim == 2:
-            return self._apply_to(features.T.reshape(envs, inputs, batch)).view(-1, batch).T
-        # On a feature map the layer runs across positions, with the channels as more examples.
-        columns = features.view(batch, envs, -1, inputs).permute(1, 3, 2, 0).reshape(envs, inputs, -1)
-        return self._apply_to(columns).view(envs, outputs, -1, batch).transpose(1, 2).flatten(0, 1).permute(2, 0, 1)
-
-    def _apply_to(self, columns: Tensor) -> Tensor:
-        return torch.bmm(self.weight, columns) if self.bias is None else torch.baddbmm(self.bias, self.weight, columns)
+            columns = features.T.reshape(envs, -1, batch)
+        else:  # on a feature map the layer runs across positions, once for each channel
+            columns, width = features.permute(1, 2, 0), features.shape[1] // envs
+            weight, bias = (None if t is None else t[:, None].expand(-1, width, -1, -1).flatten(0, 1) for t in (weight, bias))
+        output = torch.bmm(weight, columns) if bias is None else torch.baddbmm(bias, weight, columns)
+        return output.view(-1, batch).T if features.ndim == 2 else output.permute(2, 0, 1)
 
 
 class _BatchNorm(StackedLayer):
@@ -168,21 +119,80 @@ class _GroupNorm(StackedLayer):
         self.group_width = layer.num_channels // layer.num_groups if is_group else layer.normalized_shape[0]  # type: ignore
 
     def forward(self, features: Tensor) -> Tensor:
-        groups = features.shape[1] // self.group_width
+        batch, groups, eps = features.shape[0], features.shape[1] // self.group_width, self.layer.eps
         if features.ndim == 4:
-            return F.group_norm(features, groups, self.weight, self.bias, self.layer.eps)
-        grouped = features.movedim(0, -1).reshape(groups, -1, len(features))
-        centred = grouped - grouped.mean(1, keepdim=True)
-        normal = centred * ((centred * centred).mean(1, keepdim=True) + self.layer.eps).rsqrt()
-        output = from_rows(normal, len(features), features.shape[2:])
-        per_channel = (-1, *[1] * (features.ndim - 2))
-        output = output if self.weight is None else output * self.weight.view(per_channel)
-        return output if self.bias is None else output + self.bias.view(per_channel)
+            buckets = Buckets([groups], batch, features.shape[2:])
+            grouped = buckets.join(features).view(groups * batch, -1)
+            (output,) = buckets.split(F.layer_norm(grouped, grouped.shape[1:], eps=eps).view(groups, -1))
+        else:
+            output = _StandardizeColumns.apply(features.movedim(0, -1).reshape(groups, -1, batch), eps)
+            output = output.view(*features.shape[1:], batch).movedim(-1, 0)
+        return output if self.weight is None else _scale_and_shift(output, self.weight, self.bias)
+
+
+class _StandardizeColumns(torch.autograd.Function):
+    """Along axis 1 of `[group, value, example]`, which torch's norms would first copy to another layout."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, eps: float) -> Tensor:
+        centred = values - values.mean(1, keepdim=True)
+        ctx.scale = (centred * centred).mean(1, keepdim=True).add_(eps).rsqrt_()
+        ctx.save_for_backward(centred.mul_(ctx.scale))
+        return centred
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        (normal,) = ctx.saved_tensors
+        along = (gradient * normal).mean(1, keepdim=True)
+        return (gradient - gradient.mean(1, keepdim=True)).addcmul_(normal, along, value=-1).mul_(ctx.scale), None
+
+
+def _scale_and_shift(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """By channel, on views whose innermost axis is long enough to vectorize."""
+    bias = torch.zeros_like(weight) if bias is None else bias
+    if features.ndim == 4:
+        pixels, across = features.permute(0, 2, 3, 1), features.shape[3]
+        lines = torch.addcmul(bias.view(-1).repeat(across), pixels.flatten(2), weight.view(-1).repeat(across))
+        return lines.view(pixels.shape).permute(0, 3, 1, 2)
+    channels = features.movedim(0, -1)
+    return (channels.flatten(1) * weight.view(-1, 1)).add_(bias.view(-1, 1)).view(channels.shape).movedim(-1, 0)
 
 
 class _ChannelAffine(StackedLayer):
     def forward(self, features: Tensor) -> Tensor:
-        return (features * self.weight).add_(self.bias)  # in this order the features decide the layout
+        return _scale_and_shift(features, self.weight, self.bias)
+
+
+class _FastTanh(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, features: Tensor) -> Tensor:
+        ctx.save_for_backward(output := (2 * features).sigmoid_().mul_(2).sub_(1))
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        to_features: Tensor = torch.ops.aten.tanh_backward(gradient, *ctx.saved_tensors)
+        return to_features
+
+
+class _Tanh(StackedLayer):
+    """In float32 torch's own goes to MKL, which is several times slower than a sigmoid on AMD processors."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        return _FastTanh.apply(features) if features.dtype == torch.float32 and features.is_cpu else features.tanh()
+
+
+class _MaxPool2d(StackedLayer):
+    """Torch's own always works out the indices, which only a backward pass needs."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        layer, (batch, channels, height, width) = self.layer, features.shape
+        halves = (layer.kernel_size, layer.stride, layer.padding, layer.dilation, height % 2, width % 2) == (2, 2, 0, 1, 0, 0)
+        if features.requires_grad or not halves:
+            pooled: Tensor = layer.forward(features)
+            return pooled
+        pairs = features.permute(0, 2, 3, 1).reshape(batch, height // 2, 2, width // 2, 2, channels)
+        return torch.maximum(*torch.maximum(*pairs.unbind(2)).unbind(3)).permute(0, 3, 1, 2)
 
 
 class _GlobalPool1d(StackedLayer):
@@ -203,5 +213,7 @@ STACKED_FORMS: dict[type[nn.Module], Callable[[Any], StackedLayer]] = {
     nn.GroupNorm: _GroupNorm,
     nn.LayerNorm: _GroupNorm,
     nn.AdaptiveAvgPool1d: _GlobalPool1d,
+    nn.MaxPool2d: _MaxPool2d,
+    nn.Tanh: _Tanh,
     ChannelAffine: _ChannelAffine,
 }

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -30,13 +31,17 @@ class Part:
 class Stacked:
     """A copy of `template` whose layers are replaced by their stacked forms. Its own `forward` runs as written."""
 
-    def __init__(self, template: nn.Module) -> None:
+    def __init__(self, template: nn.Module, sites: Sequence[str] = ()) -> None:
         self.module = copy.deepcopy(template)
+        _pool_before_relu(self.module, sites)
         self.parts: list[Part] = []
         self.size = 0
         self._slots: list[tuple[dict[str, Tensor], str]] = []
         if len(template.state_dict()) != len({id(t) for t in template.state_dict(keep_vars=True).values()}):
             raise Unfusable("it shares weights between layers")
+        # A dense convolution that comes first serves all envs from one copy of their common input.
+        first = next(layer for layer in template.modules() if type(layer) is not nn.Sequential)
+        self.shares_input = type(first) in (nn.Conv1d, nn.Conv2d) and first.groups == 1
         for path, layer in list(self.module.named_modules()):
             if type(layer) in STACKED_FORMS:
                 self._replace(path, layer)
@@ -89,6 +94,16 @@ class Stacked:
         state = module.state_dict()
         for part in self.parts:
             state[part.name].copy_(_window(values, part, state[part.name].shape))
+
+
+def _pool_before_relu(module: nn.Module, sites: Sequence[str]) -> None:
+    """The two commute, and this way round the ReLU has a quarter of the work. Not if a site is one of them."""
+    for path, layers in list(module.named_modules()):
+        if type(layers) is nn.Sequential:
+            for (first, relu), (second, pool) in pairwise(list(layers._modules.items())):
+                names = {f"{path}.{name}".lstrip(".") for name in (first, second)}
+                if type(relu) is nn.ReLU and type(pool) is nn.MaxPool2d and names.isdisjoint(sites):
+                    layers._modules.update({first: pool, second: relu})
 
 
 def _window(values: Tensor, part: Part, shape: Sequence[int]) -> Tensor:

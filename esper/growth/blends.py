@@ -22,8 +22,12 @@ class Add(Blend):
 
 
 class Multiply(Blend):
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self.squash = nn.Tanh()
+
     def forward(self, features: Tensor, residual: Tensor) -> Tensor:
-        return features * torch.tanh(residual)
+        return features * self.squash(residual)
 
 
 class Gate(Blend):

@@ -13,7 +13,7 @@ def _named(**layers: nn.Module) -> nn.Sequential:
 def strided_cnn(kernels: Sequence[int], width: int = 8, classes: int = 10) -> nn.Sequential:
     blocks = {
         f"block{index + 1}": _named(
-            conv=nn.Conv1d(width if index else 1, width, kernel, stride=2, padding=kernel // 2), act=nn.LeakyReLU()
+            conv=nn.Conv1d(width if index else 1, width, kernel, stride=2, padding=kernel // 2), act=nn.LeakyReLU(inplace=True)
         )
         for index, kernel in enumerate(kernels)
     }
