@@ -11,27 +11,25 @@ from esper.config import GrowthConfig, RunConfig, load_config
 from esper.controllers.schedule import FixedSchedules, Planting
 from esper.tasks.base import Arrays, Instance
 from esper.tasks.hosts import pooled_cnn
-from esper.tasks.images import ImageTask
+from esper.tasks.arrays import ArrayTask, benchmark_task
 
 
-class NoiseImages(ImageTask):
-    """3 × 32 × 32 noise: speed does not depend on what the pixels show."""
-
-    widths = (8, 16, 32)
-
-    def __init__(self, config: GrowthConfig) -> None:
-        count = 6 * (config.env.validation_examples or 256)  # a sixth becomes the validation set
-        draw = torch.Generator().manual_seed(0)
-        pixels = torch.randint(256, (count, 32, 32, 3), dtype=torch.uint8, generator=draw)
-        data = Arrays(pixels, torch.randint(10, (count,), generator=draw))
-        super().__init__(config, data, data)
-
+class _WideTask(ArrayTask):
     def new_host(self, instance: Instance) -> nn.Module:
-        return pooled_cnn(3, 10, self.widths)
+        return pooled_cnn(3, 10, (64, 128, 256))
 
 
-class WideNoiseImages(NoiseImages):
-    widths = (64, 128, 256)
+def noise_images(config: GrowthConfig, kind: type[ArrayTask] = ArrayTask) -> ArrayTask:
+    """3 × 32 × 32 noise, channels-last: speed does not depend on what the pixels show."""
+    count = 6 * (config.env.validation_examples or 256)  # a sixth becomes the validation set
+    draw = torch.Generator().manual_seed(0)
+    pixels = torch.randint(256, (count, 32, 32, 3), dtype=torch.uint8, generator=draw)
+    data = Arrays(pixels, torch.arange(count) % 10)
+    return benchmark_task(config, data, data, -1, kind)
+
+
+def wide_noise_images(config: GrowthConfig) -> ArrayTask:
+    return noise_images(config, _WideTask)
 
 
 @dataclass(frozen=True)
@@ -46,8 +44,8 @@ class Case:
         return load_config("env.param_budget=100000000", *self.overrides.split(), *overrides)
 
 
-_IMAGES = "task=fashion_mnist task.loader=cases.NoiseImages"
-_WIDE = _IMAGES.replace("Noise", "WideNoise") + " env.batches_per_step=1 env.validation_examples=32"
+_IMAGES = "task=fashion_mnist task.loader=cases.noise_images"
+_WIDE = _IMAGES.replace("noise", "wide_noise") + " env.batches_per_step=1 env.validation_examples=32"
 CASES = {
     "mnist1d": Case("`mnist1d`, 64 envs", 10, "", 16),
     "images": Case("8 → 16 → 32 CNN, 8 envs", 3, f"{_IMAGES} env.num_envs=8", 4),

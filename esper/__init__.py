@@ -1,1 +1,37 @@
 """Esper grows a neural network while it trains."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from esper.api import grow
+    from esper.config import load_config
+    from esper.env.vector import GrowthEnv
+    from esper.errors import EsperError
+    from esper.growth.blueprints import register_blueprint
+    from esper.growth.export import rebuild
+    from esper.growth.layers import zeroed
+    from esper.growth.sites import Kind, Mixing, Site
+    from esper.result import Result
+
+__all__ = ["EsperError", "GrowthEnv", "Kind", "Mixing", "Result", "Site", "grow", "load_config", "rebuild", "register_blueprint", "zeroed"]  # fmt: skip
+
+# Imported on first use: every command imports this package, and `--help` should not wait for torch.
+_HOMES = {
+    "api": ["grow"],
+    "config": ["load_config"],
+    "env.vector": ["GrowthEnv"],
+    "errors": ["EsperError"],
+    "growth.blueprints": ["register_blueprint"],
+    "growth.export": ["rebuild"],
+    "growth.layers": ["zeroed"],
+    "growth.sites": ["Kind", "Mixing", "Site"],
+    "result": ["Result"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"esper.{module}"), name)
+    raise AttributeError(f"module 'esper' has no attribute {name!r}")

@@ -14,6 +14,7 @@ from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import (
+    AfterValidator,
     BaseModel,
     ConfigDict,
     Field,
@@ -45,13 +46,16 @@ class Section(BaseModel):
 
 
 class DataConfig(Section):
-    path: Path | None = None
+    path: Annotated[Path, AfterValidator(Path.expanduser)] | None
+    dataset: Target
+    channels: Literal["first", "last", "none"] | None
 
 
 class TaskConfig(Section):
     name: str
     loader: str
     data: DataConfig
+    host: Target
     sites: list[str] | None
     optimizer: Target
     seed_lr: PositiveFloat
@@ -59,6 +63,8 @@ class TaskConfig(Section):
 
 class SlotsConfig(Section):
     count: Annotated[int, Field(ge=1, le=64)]
+    names: Annotated[list[str], Field(min_length=1)] | None
+    at_most: bool
 
 
 class RewardConfig(Section):
@@ -165,10 +171,10 @@ class GrowthConfig(Section):
 
     @model_validator(mode="after")
     def _enough_sites(self) -> Self:
-        if self.task.sites is not None and self.slots.count > len(self.task.sites):
+        if self.task.sites is not None and self.slots.names is None and self.slots.count > len(self.task.sites):
             raise ValueError(
                 f"slots.count is {self.slots.count}, but the {self.task.name} host has "
-                f"{len(self.task.sites)} sites; lower it, or name more modules in task.sites"
+                f"{len(self.task.sites)} sites; lower it, or name modules in slots.names"
             )
         return self
 
@@ -180,6 +186,10 @@ class RunConfig(GrowthConfig):
     logger: LoggerConfig
     trainer: TrainerConfig
     summary_instances: Annotated[int, Field(ge=2)]
+
+
+class ApplyConfig(RunConfig):
+    checkpoint: Path | None
 
 
 S = TypeVar("S", bound=BaseModel)

@@ -10,6 +10,10 @@ class EsperError(CompactHydraException, ValueError):
     """Bad input. The message names the cause and the mend; Hydra prints it and nothing else."""
 
 
+def missing_extra(extra: str) -> EsperError:
+    return EsperError(f'This needs the {extra} extra. In a clone of Esper, run: pip install ".[{extra}]"')
+
+
 def unknown(what: str, name: str, known: Iterable[str]) -> EsperError:
     """The error for a name that does not exist, listing the nearest ones that do."""
     nearest = get_close_matches(name, list(known), n=5, cutoff=0)

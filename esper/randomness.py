@@ -1,9 +1,11 @@
 """Named random streams. Each is a pure function of its keys, so there is no RNG state to save."""
 
 import hashlib
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 CPU = torch.device("cpu")
@@ -27,3 +29,17 @@ def seeded(*keys: int | str, device: torch.device = CPU) -> Iterator[None]:
             state = torch.Generator(device).manual_seed(derive_seed(*keys)).get_state()
             torch.get_device_module(device).set_rng_state(state, device)
         yield
+
+
+@contextmanager
+def seeded_everywhere(*keys: int | str) -> Iterator[None]:
+    """`seeded`, and the same for Python's and NumPy's global RNGs, around code that Esper did not write."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
+    random.seed(derive_seed(*keys))
+    np.random.seed(derive_seed(*keys) % 2**32)  # noqa: NPY002
+    try:
+        with seeded(*keys):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)  # noqa: NPY002

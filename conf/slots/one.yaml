@@ -1,1 +1,5 @@
+defaults:
+  - three
+  - _self_
+
 count: 1

@@ -1,2 +1,2 @@
-max_epochs: 32 # rollouts, after one that warms the normalizers up
+max_epochs: 20 # rollouts, after one that warms the normalizers up
 accelerator: cpu # for the policy; the hosts train on env.device

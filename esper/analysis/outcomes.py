@@ -37,7 +37,7 @@ def run_episodes(
         batch = slice(start, start + env.num_envs)
         episodes = play(env.start(instances[batch], plans and plans[batch]), controller, on_step)
         end = episodes.standing
-        quality = end.quality if split == "validation" else episodes.quality_on(split)
+        quality = end.quality if split == "validation" else episodes.measure_whole(split)[1][:, 0]
         flops = episodes.host_flops + episodes.seed_flops
         outcomes.append(Outcomes(quality, quality - end.rent, end.score, episodes.added_parameters, flops))
         grown += [episodes.plan(index) for index in range(episodes.count)]

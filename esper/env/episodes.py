@@ -112,10 +112,14 @@ class Episodes:
         score, shaping = self.setup.reward(Transition(standing, self.standing, self.done, self.gamma), config)
         return Reward(score, shaping, -config.rollback_penalty * tripped)
 
-    def quality_on(self, split: Split) -> Tensor:
-        """Of the models as they stand. It is the only way to the test data, and only reports use it."""
-        unprobed = replace(self.seeds, probe=torch.zeros_like(self.state.live))
-        return self._quality(self.engine.evaluate(unprobed, split), split)[:, 0]
+    def measure_whole(self, split: Split = "validation", probe: Tensor | None = None) -> tuple[Validation, Tensor]:
+        """The models as they stand, and their `[env, 1 + slot]` quality.
+
+        This is the only way to the test data, and only reports take it.
+        """
+        seeds = replace(self.seeds, probe=torch.zeros_like(self.state.live) if probe is None else probe)
+        measured = self.engine.evaluate(seeds, split)
+        return measured, self._quality(measured, split)
 
     def deliver(self, env: int) -> nn.Module:
         return self.engine.deliver(self.seeds, env)

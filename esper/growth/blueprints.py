@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from esper.errors import EsperError, unknown
-from esper.growth.layers import ChannelAffine, ChannelAttention, PositionMixer, activation, zeroed
+from esper.growth.layers import ChannelAffine, ChannelAttention, PositionMixer, SelfAttention, activation, zeroed
 from esper.growth.sites import Kind, Mixing, Site
 
 Builder = Callable[[Site], nn.Module]
@@ -98,3 +98,49 @@ def conv_light(site: Site) -> nn.Module:
 @register_blueprint("conv_heavy", fits=_is_map)
 def conv_heavy(site: Site) -> nn.Module:
     return _two_convs(site, 2 * site.width, 3, 3)
+
+
+def _is_flat(site: Site) -> bool:
+    """Tokens or a vector: the features lie along the last axis."""
+    return not _is_map(site)
+
+
+def _low_rank(site: Site, rank: int) -> nn.Module:
+    """Hu et al., 2022."""
+    return nn.Sequential(nn.Linear(site.width, rank, bias=False), zeroed(nn.Linear(rank, site.width, bias=False)))
+
+
+def _mlp(site: Site, hidden: int) -> nn.Module:
+    # A transformer's residual stream can be hundreds of times unit size.
+    first = [nn.LayerNorm(site.width, elementwise_affine=False)] if site.kind is Kind.TOKENS else []
+    return nn.Sequential(*first, nn.Linear(site.width, hidden), activation(), zeroed(nn.Linear(hidden, site.width)))
+
+
+@register_blueprint("lora", fits=_is_flat)
+def lora(site: Site) -> nn.Module:
+    return _low_rank(site, min(max(site.width // 8, 2), 8))
+
+
+@register_blueprint("lora_large", fits=_is_flat)
+def lora_large(site: Site) -> nn.Module:
+    return _low_rank(site, min(max(site.width // 2, 4), 32))
+
+
+@register_blueprint("mlp_small", fits=_is_flat)
+def mlp_small(site: Site) -> nn.Module:
+    return _mlp(site, min(max(site.width // 2, 4), 64))
+
+
+@register_blueprint("mlp", fits=_is_flat)
+def mlp(site: Site) -> nn.Module:
+    return _mlp(site, 2 * site.width)
+
+
+@register_blueprint(
+    "self_attention", fits=lambda s: s.kind is Kind.TOKENS and len(s.positions) == 1 and s.mixing is not Mixing.NONE
+)
+def self_attention(site: Site) -> nn.Module:
+    inner = 2 * min(max(site.width // 4, 2), 32)
+    attention = SelfAttention(site.width, inner, heads=2, causal=site.mixing is Mixing.CAUSAL)
+    zeroed(attention.out)
+    return nn.Sequential(nn.LayerNorm(site.width, elementwise_affine=False), attention)

@@ -29,7 +29,7 @@ class _Layer:
 
     width: int
     channels_first: bool
-    layout: tuple[Any, Any]
+    node: Any
 
 
 def _describe_layer(module: nn.Module, features: Tensor) -> _Layer | None:
@@ -43,7 +43,7 @@ def _describe_layer(module: nn.Module, features: Tensor) -> _Layer | None:
         channels_first = weight.ndim > 2
     else:
         return None
-    return _Layer(features.shape[1 if channels_first else -1], channels_first, (features.shape, features.stride()))
+    return _Layer(features.shape[1 if channels_first else -1], channels_first, features.grad_fn)
 
 
 def _describe_site(name: str, features: Tensor, layer: _Layer | None) -> Site | None:
@@ -52,13 +52,20 @@ def _describe_site(name: str, features: Tensor, layer: _Layer | None) -> Site | 
     if layer is None or features.ndim > 5:
         return None
     first, last = features.shape[1] == layer.width, features.shape[-1] == layer.width
-    if first and last:  # either axis could be the width, unless the layer's own layout has been kept
-        if (features.shape, features.stride()) != layer.layout and features.shape[-1] > 1:
+    if first and last:  # either axis could be the width, unless no axis has moved since the layer
+        if layer.width > 1 and _axes_moved(features.grad_fn, since=layer.node):
             return None
         first, last = layer.channels_first, not layer.channels_first
     if first:
         return Site(name, Kind.FEATURE_MAP, layer.width, tuple(features.shape[2:]))
     return Site(name, Kind.TOKENS, layer.width, tuple(features.shape[1:-1])) if last else None
+
+
+def _axes_moved(node: Any, since: Any) -> bool:
+    if node is None or since is None or not node.next_functions or node._sequence_nr() <= since._sequence_nr():
+        return False
+    moves = any(word in node.name() for word in ("Permute", "Transpose", "View", "Reshape"))
+    return moves or any(_axes_moved(source, since) for source, _ in node.next_functions)
 
 
 class Trace:
@@ -127,7 +134,7 @@ class Trace:
         if not calls:
             raise EsperError(
                 "The model has no usable site: no module between two of its weight layers returns a feature "
-                "map, tokens or a vector. Name a module yourself with `slots` (`task.sites` in a config)."
+                "map, tokens or a vector. Name a module yourself with `slots` (`slots.names` in a config)."
             )
         spans = [(target._sequence_nr(), source._sequence_nr()) for source, target in self._edges if target]
         # A site that no skip connection bypasses sees all of the signal.

@@ -70,3 +70,17 @@ class PositionMixer(nn.Module):
         if features.shape[2:] != self.positions:  # a host that takes any input size must go on doing so
             return F.interpolate(self(F.interpolate(features, self.positions)), features.shape[2:])
         return self.mix(features.flatten(2)).view_as(features)
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, width: int, inner: int, heads: int, causal: bool) -> None:
+        super().__init__()
+        self.heads, self.causal = heads, causal
+        self.project = nn.Linear(width, 3 * inner)
+        self.out = nn.Linear(inner, width)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        query, key, value = self.project(tokens).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).unbind(0)
+        attended = F.scaled_dot_product_attention(query, key, value, is_causal=self.causal)
+        output: Tensor = self.out(torch.cat(attended.unbind(1), -1))
+        return output

@@ -1,11 +1,13 @@
 """A growth plan names the seeds of a grown model; `graft` attaches one to a host for good."""
 
+import copy
 from typing import Annotated, Any
 
 from pydantic import Field
 from torch import Tensor, nn
 
 from esper.config import BlendName, Section, SeedLr
+from esper.errors import EsperError
 from esper.growth.blends import Seed
 from esper.growth.sites import features_of, with_features
 
@@ -34,6 +36,17 @@ class Graft(nn.Module):
 
     def hook(self, module: nn.Module, inputs: Any, output: Any) -> Any:
         return with_features(output, self(features_of(output)))
+
+
+def growable_copy(model: nn.Module) -> nn.Module:
+    try:
+        host = copy.deepcopy(model)
+    except (RuntimeError, TypeError) as error:
+        raise EsperError(f"Esper works on a copy, and copy.deepcopy fails on this model: {error}") from error
+    for module in host.modules():
+        if isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False  # or with a padding mask it hands nested tensors to the seeds
+    return host
 
 
 def graft(host: nn.Module, site: str, seed: Seed, alpha: float) -> None:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from hydra.utils import get_object
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from esper.config import GrowthConfig, build
 from esper.errors import EsperError
 from esper.growth.discovery import Trace
+from esper.growth.export import Signature
 from esper.growth.sites import Mixing, Site
 from esper.randomness import derive_seed, generator, seeded
 from esper.tasks.objectives import Batch, Classification, Objective
@@ -34,11 +35,13 @@ class Instance:
 
 class Task(ABC):
     objective: Objective = Classification()
+    mixing = Mixing.FREE  # known for a host that Esper builds
     final_splits: tuple[Split, ...] = ("validation", "test")
 
     def __init__(self, config: GrowthConfig) -> None:
         self.config = config
         self.device = torch.device(config.env.device)
+        self.make_optimizer = build("task.optimizer", config.task.optimizer, _partial_=True)
 
     @abstractmethod
     def new_host(self, instance: Instance) -> nn.Module:
@@ -68,21 +71,44 @@ class Task(ABC):
             return self.new_host(instance).to(self.device)
 
     def build_optimizer(self, parameters: Sequence[nn.Parameter]) -> torch.optim.Optimizer:
-        optimizer: torch.optim.Optimizer = build("task.optimizer", self.config.task.optimizer, _partial_=True)(parameters)
+        try:
+            optimizer: torch.optim.Optimizer = self.make_optimizer(parameters)
+        except (TypeError, ValueError) as error:
+            raise EsperError(f"Bad config under task.optimizer: {error}") from None
         return optimizer
 
     def example_batch(self) -> Batch:
         return next(iter(self.eval_batches(self.architectures()[0], "monitor")))
 
+    def site_names(self) -> list[str] | None:
+        """Where the slots go, best first. None has them found."""
+        return self.config.task.sites
+
     def find_sites(self) -> list[Site]:
         host, batch = self.build_host(self.architectures()[0]), self.example_batch()
-        names, count = self.config.task.sites, self.config.slots.count
+        slots, ranked = self.config.slots, self.site_names()
+        names = slots.names or (ranked and ranked[: slots.count])
         with seeded("trace", device=self.device):
             trace = Trace(host, lambda model: self.objective(model, batch))
-        sites = trace.best(count) if names is None else trace.named(names[:count])
-        if len(sites) < count:
-            raise EsperError(f"slots.count is {count}, but the host has {len(sites)} sites; lower it.")
-        return [replace(site, mixing=Mixing.FREE) for site in sites]
+            sites = trace.named(names) if names else trace.best(slots.count)
+            if len(sites) < slots.count and not slots.names and not slots.at_most:
+                raise EsperError(f"slots.count is {slots.count}, but the host has {len(sites)} sites; lower it.")
+            return self.with_mixing(host, trace, sites)
+
+    def with_mixing(self, host: nn.Module, trace: Trace, sites: list[Site]) -> list[Site]:
+        return [replace(site, mixing=self.mixing) for site in sites]
+
+    def package(self, model: nn.Module) -> nn.Module:
+        """A grown host, with whatever it needs to take the user's data as they store it."""
+        return model
+
+    def example_call(self) -> Signature:
+        """Of a packaged model."""
+        return Signature((self.example_batch()[0],))
+
+    def metadata(self) -> dict[str, Any]:
+        """What to record with an exported model."""
+        return {}
 
 
 class Examples(Protocol):

@@ -15,7 +15,7 @@ from esper.config import GrowthConfig
 from esper.errors import EsperError
 from esper.tasks.base import Arrays
 from esper.tasks.cache import download
-from esper.tasks.images import ImageTask
+from esper.tasks.arrays import ArrayTask, benchmark_task
 
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
 URL = "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion"
@@ -29,16 +29,16 @@ SHA256 = {
 _UNPACKING_ERRORS = (OSError, EOFError, zlib.error)
 
 
-def load(config: GrowthConfig) -> ImageTask:
+def load(config: GrowthConfig) -> ArrayTask:
     folder = config.task.data.path or (DEBIAN_FOLDER if DEBIAN_FOLDER.is_dir() else None)
-    paths = [_locate(folder.expanduser(), name) if folder else _download(name) for name in SHA256]
+    paths = [_locate(folder, name) if folder else _download(name) for name in SHA256]
     parts = []
     for image_path, label_path in (paths[:2], paths[2:]):
         images, labels = read_idx(image_path, rank=3), read_idx(label_path, rank=1)
         if len(images) != len(labels):
             raise EsperError(f"{image_path} has {len(images)} images, but {label_path} has {len(labels)} labels.")
-        parts.append(Arrays(images[..., None], labels.long()))
-    return ImageTask(config, *parts)
+        parts.append(Arrays(images, labels.long()))
+    return benchmark_task(config, *parts, channel_axis=None)
 
 
 def _locate(folder: Path, name: str) -> Path:

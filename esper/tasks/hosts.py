@@ -3,7 +3,10 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+
+from esper.growth.layers import SelfAttention
 
 
 def _named(**layers: nn.Module) -> nn.Sequential:
@@ -35,3 +38,36 @@ def pooled_cnn(channels: int, classes: int, widths: Sequence[int] = (8, 16, 32),
         for index, (inputs, outputs) in enumerate(zip([channels, *widths], widths, strict=False))
     }
     return _named(**blocks, pool=layer("AdaptiveAvgPool")(1), flatten=nn.Flatten(), head=nn.Linear(widths[-1], classes))
+
+
+def mlp(inputs: int, classes: int, width: int = 16, depth: int = 3) -> nn.Sequential:
+    blocks = {
+        f"block{index + 1}": _named(linear=nn.Linear(width if index else inputs, width), act=nn.ReLU())
+        for index in range(depth)
+    }
+    return _named(**blocks, head=nn.Linear(width, classes))
+
+
+class _TransformerBlock(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.attention = nn.Sequential(nn.LayerNorm(width), SelfAttention(width, width, heads=2, causal=True))
+        self.mlp = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.GELU(), nn.Linear(width, width))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        tokens = tokens + self.attention(tokens)
+        return tokens + self.mlp(tokens)
+
+
+class CausalTransformer(nn.Module):
+    def __init__(self, vocabulary: int, context: int, width: int, depth: int) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(vocabulary, width)
+        self.position = nn.Parameter(torch.randn(context, width))
+        self.blocks = nn.Sequential(*(_TransformerBlock(width) for _ in range(depth)))
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, vocabulary)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        logits: Tensor = self.head(self.norm(self.blocks(self.embedding(tokens) + self.position[: tokens.shape[1]])))
+        return logits

@@ -12,7 +12,7 @@ from torch import nn
 
 from esper.config import GrowthConfig
 from esper.errors import EsperError
-from esper.randomness import derive_seed, seeded
+from esper.randomness import derive_seed, seeded_everywhere
 from esper.tasks.base import Arrays, IndexedTask, Instance, Pool, Splits
 from esper.tasks.cache import cached
 from esper.tasks.hosts import strided_cnn
@@ -92,12 +92,7 @@ def _generate(data: str, draw: int) -> bytes:
     arguments = get_dataset_args()
     # One call makes all three splits, so that they share one shuffle of the positions.
     vars(arguments).update(DATA[data], num_samples=6000, train_split=1.0, seed=draw)
-    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
-    try:
-        with seeded("mnist1d"):
-            made = make_dataset(arguments)
-    finally:  # it reseeds the global RNGs
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)  # noqa: NPY002
+    with seeded_everywhere("mnist1d"):  # it reseeds the global RNGs
+        made = make_dataset(arguments)
     inputs = torch.tensor(made["x"], dtype=torch.float32)[:, None].contiguous()
     return safetensors.torch.save({"inputs": inputs, "targets": torch.tensor(made["y"]).long()})

@@ -12,11 +12,11 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import CheckpointIO
 
 from esper.config import RunConfig
-from esper.controllers.tamiyo import PolicySpec, Tamiyo
+from esper.controllers.policy_files import FORMAT, read_checkpoint
+from esper.controllers.tamiyo import PolicySpec
 from esper.errors import EsperError
 from esper.files import write_atomically
 
-FORMAT = 1
 _NAMES_CODE = ("_target_", "loader", "function")
 
 
@@ -32,31 +32,6 @@ def inert(settings: Any) -> Any:
 
 def describe_run(config: RunConfig, spec: PolicySpec) -> dict[str, Any]:
     return {"format": FORMAT, "policy": spec.model_dump(), "config": inert(config.model_dump(mode="json"))}
-
-
-def read_checkpoint(path: Path | str) -> dict[str, Any]:
-    if not Path(path).is_file():
-        raise EsperError(f"There is no checkpoint at {path}. A run keeps its own in checkpoints/last.ckpt.")
-    try:
-        with zipfile.ZipFile(path) as archive:  # torch does not check the archive's checksums
-            intact = archive.testzip() is None
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True) if intact else None
-    except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, OSError):
-        checkpoint = None
-    if not isinstance(checkpoint, dict) or "esper" not in checkpoint:
-        raise EsperError(f"{path} is truncated, damaged, or not an Esper checkpoint.")
-    if checkpoint["esper"]["format"] > FORMAT:
-        raise EsperError(f"{path} has format {checkpoint['esper']['format']}, from a newer Esper. Upgrade to read it.")
-    return checkpoint
-
-
-def load_policy(path: Path | str) -> Tamiyo:
-    checkpoint = read_checkpoint(path)
-    with torch.random.fork_rng([]):
-        policy = Tamiyo(PolicySpec(**checkpoint["esper"]["policy"]))
-    weights = checkpoint["state_dict"]
-    policy.load_state_dict({k.removeprefix("policy."): v for k, v in weights.items() if k.startswith("policy.")})
-    return policy
 
 
 class AtomicCheckpointIO(CheckpointIO):

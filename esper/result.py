@@ -1,0 +1,115 @@
+"""Growing one model, and what comes back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+from torch import nn
+
+from esper.controllers.base import Controller, play
+from esper.env.episodes import Episodes, Moment
+from esper.env.vector import GrowthEnv
+from esper.growth import export
+from esper.growth.plan import Plan
+from esper.growth.sites import Site
+
+FORMAT = 1
+
+
+@dataclass
+class Result:
+    """`quality` is accuracy in points, or with a loss of your own its fall in percent. All on validation data."""
+
+    model: nn.Module = field(repr=False)
+    plan: Plan
+    seeds: list[dict[str, Any]]  # the plan, with each seed's contribution and parameters
+    sites: list[Site]
+    metric: str
+    quality_before: float
+    quality: float
+    loss_before: float
+    loss: float
+    host_params: int
+    added_params: int
+    rollbacks: int
+    example: export.Signature = field(repr=False)
+    metadata: dict[str, Any] = field(repr=False)
+
+    def export(self, path: str | Path) -> None:
+        """Write a `.pt2` or `.onnx` file that runs without Esper, at any batch size."""
+        export.export(self.model, self.example, Path(path), {"format": FORMAT, "seeds": self.seeds, **self.metadata})
+
+    def save(self, folder: str | Path) -> None:
+        """Write `plan.json` and `weights.safetensors`, for `esper.rebuild`."""
+        export.save(self.model, self.plan, self.sites, Path(folder))
+
+    def summary(self) -> dict[str, Any]:
+        names = ("metric", "quality_before", "quality", "loss_before", "loss", "host_params", "added_params", "rollbacks")
+        return {"format": FORMAT, **{name: getattr(self, name) for name in names}, "seeds": self.seeds, **self.metadata}
+
+    def __str__(self) -> str:
+        console = Console(markup=False, highlight=False, color_system=None, emoji=False, width=110)
+        table = Table("site", "blueprint", "blend", "alpha", "contribution", "parameters", box=None)
+        for seed in self.seeds:
+            numbers = (f"{seed['alpha']:.2f}", f"{seed['contribution']:+.2f}", f"{seed['parameters']:,}")
+            table.add_row(seed["site"], seed["blueprint"], seed["blend"], *numbers)
+        with console.capture() as text:
+            console.print(table if self.seeds else f"Nothing grew at {', '.join(site.name for site in self.sites)}.")
+            console.print(f"Parameters: {self.host_params:,} + {self.added_params:,} ({self.added_params / self.host_params:.1%})")
+            console.print(f"Validation {self.metric}: {self.quality_before:.2f} before, {self.quality:.2f} after")
+            console.print(f"Validation loss: {self.loss_before:.4f} before, {self.loss:.4f} after")
+            if self.rollbacks:
+                console.print(f"Training diverged and was rolled back {self.rollbacks} time(s); try a lower learning rate.")
+        return text.get().rstrip()
+
+
+def grow_one(
+    env: GrowthEnv, controller: Controller, progress: bool, watch: Callable[[Episodes], None] = lambda _: None
+) -> Result:
+    task = env.setup.task
+    episodes = env.start(env.instances("train", [0]))
+    entry, quality_before = episodes.measure_whole()
+    with Progress(console=Console(stderr=True), disable=not progress, transient=True) as bar:
+        row = bar.add_task("growing", total=episodes.length)
+
+        def on_step() -> None:
+            status = f"step {episodes.steps}/{episodes.length}  quality {episodes.now.quality[0]:.1f}"
+            status += f"  seeds {episodes.state.active.sum()}"
+            bar.update(row, advance=1, description=status)
+            if progress and not bar.console.is_terminal:
+                bar.console.print(status, highlight=False)
+
+        play(episodes, controller, on_step)
+    watch(episodes)
+
+    # Fossils were last probed long ago, so every contribution is measured afresh.
+    blended, plan = episodes.state.blended[0], episodes.plan(0)
+    contributions = torch.zeros(0)
+    if plan:
+        quality = episodes.measure_whole(probe=episodes.state.blended)[1][0]
+        contributions = (quality[0] - quality[1:])[blended]
+    costs = episodes.seed_parameters[0, blended]
+    return Result(
+        model=task.package(episodes.deliver(0)),
+        plan=plan,
+        seeds=[
+            seed.model_dump() | {"contribution": gain, "parameters": cost}
+            for seed, gain, cost in zip(plan, contributions.tolist(), costs.tolist(), strict=True)
+        ],
+        sites=env.setup.sites,
+        metric="accuracy" if task.objective.has_accuracy else "fall in loss (%)",
+        quality_before=quality_before[0, 0].item(),
+        quality=episodes.now.quality[0].item(),
+        loss_before=entry.loss[0, 0].item(),
+        loss=episodes.now.loss[0].item(),
+        host_params=int(episodes.host_parameters[0]),
+        added_params=int(episodes.added_parameters[0]),
+        rollbacks=int(Moment.stack(episodes.history, 1).rolled_back.sum()),
+        example=task.example_call(),
+        metadata=task.metadata(),
+    )

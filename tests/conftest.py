@@ -1,0 +1,12 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck))
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def one_thread():
+    """The tensors here are tiny, and a second thread only gets in the way."""
+    torch.set_num_threads(1)

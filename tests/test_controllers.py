@@ -1,0 +1,56 @@
+import pytest
+from helpers import small_config, small_env
+
+from esper.config import build
+from esper.controllers.base import play
+from esper.controllers.schedule import FixedSchedules, Planting
+from esper.env.episodes import Moment
+from esper.errors import EsperError
+from esper.lifecycle.state import Stage
+
+LONG = ("env.episode_length=25", "env.batches_per_step=2")
+
+
+def history(name, *overrides, env_overrides=()):
+    env = small_env(*LONG, *env_overrides)
+    episodes = env.start(env.instances("train", range(4)))
+    controller = build("controller", small_config(f"controller={name}", *overrides).controller)
+    controller.reset(episodes)
+    while not episodes.done:
+        episodes.step(controller.act(episodes))
+        assert episodes.last_success.all()
+    return episodes, Moment.stack(episodes.history, 1).state
+
+
+@pytest.mark.parametrize("name", ["none", "random", "heuristic", "fixed"])
+@pytest.mark.parametrize("limits", [(), ("actions=minimal", "env.param_budget=300")], ids=["free", "limited"])
+def test_every_controller_acts_legally_within_the_budget(name, limits):
+    episodes, state = history(name, env_overrides=limits)
+    assert state.active.any() == (name != "none")
+    used = episodes.catalog.seed_parameters(state.blueprint, state.blend).sum(-1)
+    assert used.max() <= episodes.budget.min()
+    assert not limits or set(state.tempo[state.blended & ~state.fading].tolist()) <= {5}
+
+
+def test_the_heuristic_waits_for_a_plateau_and_rotates():
+    assert not history("heuristic", "controller.min_gain=-100", "controller.patience=1")[1].active.any()
+    rules = ("controller.min_gain=100", "controller.patience=3", "controller.start_step=5", "controller.max_live=1")
+    _, state = history("heuristic", *rules, "controller.first_slot=1")
+    assert state.live.sum(-1).max() == 1
+    assert (state.stage[0] == Stage.GERMINATED).nonzero().tolist()[0] == [6, 2]
+    assert (state.stage[0] == Stage.GERMINATED).nonzero().tolist()[1][1] == 1
+
+
+def test_the_heuristic_keeps_a_seed_only_if_it_covers_its_rent():
+    _, dear = history("heuristic", env_overrides=("reward.rent=1e6",))
+    assert (dear.stage == Stage.PRUNED).any() and not (dear.stage == Stage.FOSSILIZED).any()
+    assert (history("heuristic", env_overrides=("reward.rent=0",))[1].stage == Stage.FOSSILIZED).any()
+
+
+def test_a_schedule_is_followed_to_the_step():
+    env = small_env()
+    schedule = FixedSchedules([[Planting(step=2, slot=-1, blueprint="norm", tempo=3, hold=1)]])
+    stages = Moment.stack(play(env.start(env.instances("train", [0])), schedule).history, 1).state.stage
+    assert stages[0, :, 2].tolist() == [1, 1, 1, 2, 3, 4, 4, 6, 6, 7, 7]
+    with pytest.raises(EsperError, match="slot 3"):
+        FixedSchedules([[Planting(step=0, slot=3, blueprint="norm")]]).reset(env.episodes)

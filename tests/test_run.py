@@ -1,0 +1,121 @@
+import json
+import logging
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import command, read_metrics, small_config, small_env
+
+from esper.callbacks.reward_normalization import RewardNormalization
+from esper.callbacks.saturation import ClampingSaturation
+from esper.cli import Job
+from esper.config import CONF_DIR, load_config
+from esper.controllers.tamiyo import PolicySpec, Tamiyo
+from esper.errors import EsperError
+from esper.controllers.policy_files import load_policy, read_checkpoint
+from esper.training.fit import run
+from esper.training.rollout import collect
+
+OPTIONS = [f"{path.parent.name}={path.stem}" for path in sorted(CONF_DIR.glob("*/*.yaml")) if path.stem != "base"]
+
+
+def run_here(folder, *overrides):
+    config = load_config("debug=smoke", "logger=none", *overrides)
+    return run(config, Job(folder, "test", "tests", {"controller": "tamiyo"}))
+
+
+@pytest.mark.parametrize("option", OPTIONS)
+def test_every_config_composes(option):
+    assert load_config(option).env.num_envs > 0
+
+
+def test_a_sweep_gives_a_folder_and_an_offline_wandb_run_for_each_job(tmp_path):
+    result = command("run", "-m", "slots=one,three", "reward=contribution,sparse", "debug=smoke", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["outputs"]
+    jobs = [path.parent for path in tmp_path.glob("outputs/*/*/summary.json")]
+    assert len(jobs) == len({path.name for job in jobs for path in job.glob("wandb/offline-run-*/*.wandb")}) == 4
+    assert result.stdout.count("no growth") == 4 and str(jobs[0]) in result.stdout
+
+
+def test_a_run_writes_its_metrics_summary_and_checkpoint(tmp_path):
+    gain = run_here(tmp_path, "trainer.max_epochs=3")
+    rows = read_metrics(tmp_path)
+    assert [row["env_steps"] for row in rows] == [64, 96, 128]  # the warm-up counts
+    assert all(row["ppo/first_kl"] < 1e-6 < row["ppo/grad_norm"] for row in rows)  # no rollout came from a stale policy
+    assert {"value/bellman_error", "entropy/op", "episode/score", "episode/gain", "perf/env_steps_per_s"} <= rows[0].keys()
+    assert json.loads((tmp_path / "summary.json").read_text())["validation_gain"] == gain
+    checkpoint = tmp_path / "checkpoints" / "last.ckpt"
+    assert load_policy(checkpoint).normalizers["base"].count == 128
+    assert read_checkpoint(checkpoint)["callbacks"]["RewardNormalization"]["count"] == 96
+
+
+def test_a_scripted_controller_goes_straight_to_the_summary(tmp_path):
+    assert run_here(tmp_path, "controller=none") == 0
+    assert not (tmp_path / "checkpoints").exists()
+
+
+@pytest.mark.parametrize(
+    ("override", "named"),
+    [
+        ("slots=seven", "slots/seven"),
+        ("env.num_env=8", "env.num_env"),
+        ("+env.nope=1", "env.nope is not a setting"),
+        ("env.num_envs=0", "env.num_envs=0"),
+        ("env.group_size=7", "must divide"),
+        ("slots.count=6", "has 5 sites"),
+        ("ppo.lr=fast", "ppo.lr='fast'"),
+        ("task=fashion_mnist task.data.path=nowhere", "nowhere/train-images-idx3-ubyte.gz is missing"),
+    ],
+)
+def test_bad_input_gets_a_short_message_and_no_traceback(tmp_path, override, named):
+    result = command("run", *override.split(), cwd=tmp_path)
+    assert result.returncode != 0 and named in result.stderr
+    assert "Traceback" not in result.stderr and len(result.stderr.splitlines()) < 20
+
+
+@pytest.mark.parametrize(
+    ("overrides", "named"),
+    [
+        (["actions.blueprints=[conv_hevy]"], "conv_heavy"),
+        (["task.sites=[block1,blok2,block3]"], "block2"),
+        (["controller=heuristic", "controller.patience=-1"], "patience"),
+        (["controller=heuristic", "+controller.patients=1"], "patients"),
+        (["callbacks.saturation.warn_above=2"], "warn_above"),
+        (["policy.ignore_features=[alfa]"], "alpha"),
+        (["task.optimizer.lr=-1"], "task.optimizer"),
+        (["env.device=nowhere"], "env.device"),
+        (["trainer.accelerator=nowhere"], "trainer"),
+    ],
+)
+def test_bad_values_are_named_before_any_training(tmp_path, overrides, named):
+    with pytest.raises(EsperError, match=named):
+        run_here(tmp_path, *overrides)
+    assert not (tmp_path / "metrics.csv").exists()
+
+
+@pytest.fixture
+def module_and_rollout():
+    env = small_env()
+    policy = Tamiyo(PolicySpec.of(small_config().policy, env.setup.catalog.names))
+    module = SimpleNamespace(policy=policy, metrics={}, total=lambda tensor: tensor)
+    return module, collect(env, policy, env.instances("train", [0, 1]))
+
+
+def test_reward_normalization_scales_in_place_and_keeps_the_raw_rewards(module_and_rollout):
+    module, rollout = module_and_rollout
+    paired, raw = rollout.reward.clone(), rollout.raw_reward.total
+    RewardNormalization().on_train_batch_start(None, module, rollout, 0)
+    torch.testing.assert_close(rollout.reward, paired / paired.std(correction=0))
+    assert rollout.raw_reward.total.equal(raw)
+
+
+def test_saturation_reports_each_bound_apart_and_names_the_feature(module_and_rollout, caplog):
+    module, rollout = module_and_rollout
+    rollout.observation.unclamped[..., 2] = torch.tensor([-11, 10, 12, 9.99, 0, 0, 0, 0, 0, 0])
+    with caplog.at_level(logging.WARNING):
+        outputs = {"inputs": module.policy.read(rollout.observation)}
+        ClampingSaturation(warn_above=0.15).on_train_batch_end(None, module, outputs, rollout, 0)
+    shares = [module.metrics[f"saturation/raw_accuracy_change_{bound}"] for bound in ("lower", "upper")]
+    assert shares == pytest.approx([0.1, 0.2])
+    assert caplog.messages == ["raw_accuracy_change is at its upper bound in 20 % of observations."]
