@@ -1,8 +1,8 @@
 """Time Esper against a plain PyTorch loop, and print the table of docs/performance.md.
 
-    python benchmarks/throughput.py                  # everything; needs a quiet machine
-    python benchmarks/throughput.py mnist1d loop     # some rows
-    python benchmarks/throughput.py mnist1d --set env.device=cuda
+python benchmarks/throughput.py                  # everything; needs a quiet machine
+python benchmarks/throughput.py mnist1d loop     # some rows
+python benchmarks/throughput.py mnist1d --set env.device=cuda
 """
 
 import argparse
@@ -81,7 +81,10 @@ def time_baseline(config: RunConfig, seeds: Seeds, envs: range) -> float:
     for env in envs:
         columns = {name: values[env].tolist() for name, values in vars(seeds).items()}
         steps = [
-            [{name: values[step][slot] for name, values in columns.items()} for slot in range(config.slots.count)]
+            [
+                {name: values[step][slot] for name, values in columns.items()}
+                for slot in range(config.slots.count)
+            ]
             for step in range(config.env.episode_length)
         ]
         jobs.append((task.instance(config.seed, "train", env // config.env.group_size), steps))
@@ -96,7 +99,9 @@ def check_schedule(seeds: Seeds) -> None:
     blended, probes = ((flags.sum(2).float().mean(1)).min() for flags in (seeds.alpha > 0, seeds.probe))
     kinds = seeds.blueprint[seeds.blueprint >= 0].unique()
     if blended < 1.5 or probes < 1 or (len(seeds.alpha) >= 8 and len(kinds) < 8):
-        raise SystemExit(f"The schedule ran too light: {blended:.2f} blended, {probes:.2f} probes, {len(kinds)} kinds")
+        raise SystemExit(
+            f"The schedule ran too light: {blended:.2f} blended, {probes:.2f} probes, {len(kinds)} kinds"
+        )
 
 
 def matmul_rate(dtype: torch.dtype, device: str) -> float:
@@ -131,11 +136,18 @@ def against_loop(rounds: int, overrides: tuple[str, ...]) -> Iterator[Row]:
     with fresh_process() as fused, fresh_process() as loop:
         fused.submit(time_esper, *sides[0]).result()
         loop.submit(time_esper, *sides[1], 1).result()
-        pairs = [[p.submit(time_esper, *side).result() for p, side in zip((fused, loop), sides, strict=True)] for _ in range(rounds)]
+        pairs = [
+            [p.submit(time_esper, *side).result() for p, side in zip((fused, loop), sides, strict=True)]
+            for _ in range(rounds)
+        ]
     for timing in pairs[0]:
         check_schedule(timing.seeds)
     ratio = statistics.median(ours.rate / theirs.rate for ours, theirs in pairs)
-    yield "`fused` against `loop`, 64 envs", "4 ×", f"**{ratio:.1f} ×**; {pairs[-1][1].rate:.1f} steps/s on the {pairs[-1][1].engine}"
+    yield (
+        "`fused` against `loop`, 64 envs",
+        "4 ×",
+        f"**{ratio:.1f} ×**; {pairs[-1][1].rate:.1f} steps/s on the {pairs[-1][1].engine}",
+    )
 
 
 def scaling(rounds: int, overrides: tuple[str, ...]) -> Iterator[Row]:
@@ -146,7 +158,10 @@ def scaling(rounds: int, overrides: tuple[str, ...]) -> Iterator[Row]:
         return timing
 
     small = measure()
-    for label, size, change in (("640 envs against 64", 10, "env.num_envs=640"), ("150 steps against 25", 6, "env.episode_length=150")):
+    for label, size, change in (
+        ("640 envs against 64", 10, "env.num_envs=640"),
+        ("150 steps against 25", 6, "env.episode_length=150"),
+    ):
         large = measure(change)
         time_ratio, memory_ratio = size * small.rate / large.rate, large.megabytes / small.megabytes
         yield label, f"at most {size} ×", f"time **{time_ratio:.1f} ×**, memory **{memory_ratio:.2f} ×**"
@@ -159,7 +174,7 @@ def _shares_of_a_run(overrides: tuple[str, ...]) -> dict[str, float]:
     from esper.cli import Job
     from esper.engine.base import LocalEngine
     from esper.engine.workers import WorkerPool
-    from esper.training.fit import run
+    from esper.training.launch import run
 
     seconds: Counter[str] = Counter()
     running: list[str] = []
@@ -178,20 +193,28 @@ def _shares_of_a_run(overrides: tuple[str, ...]) -> dict[str, float]:
 
         return patch.object(owner, method, wrapper)
 
-    patches = [timed(owner, method, "engine") for owner in (WorkerPool, LocalEngine) for method in ("reset", "step", "roll_back")]
+    patches = [
+        timed(owner, method, "engine")
+        for owner in (WorkerPool, LocalEngine)
+        for method in ("reset", "step", "roll_back")
+    ]
     patches += [timed(Trainer, "fit", "fit"), timed(RewardNormalization, "on_train_batch_start", "reward")]
     for each in patches:
         each.start()
     with tempfile.TemporaryDirectory() as folder, patch("sys.stdout"):
         config = load_config("trainer.max_epochs=8", "summary_instances=2", *overrides)
-        run(config, Job(Path(folder), "benchmark", "benchmark", {"controller": "tamiyo"}))
+        run(config, Job(Path(folder)))
     return {key: value / seconds["fit"] for key, value in seconds.items()}
 
 
 def overhead(rounds: int, overrides: tuple[str, ...]) -> Iterator[Row]:
     with fresh_process() as process:
         shares = process.submit(_shares_of_a_run, overrides).result()
-    yield "observations, masks, policy, PPO, callbacks", "under 10 %", f"**{1 - shares['engine']:.1%}** of training"
+    yield (
+        "observations, masks, policy, PPO, callbacks",
+        "under 10 %",
+        f"**{1 - shares['engine']:.1%}** of training",
+    )
     yield "the reward normalizer alone", "none", f"**{shares['reward']:.3%}**"
 
 
@@ -208,7 +231,10 @@ def start_up(rounds: int, overrides: tuple[str, ...]) -> Iterator[Row]:
 
 def main() -> None:
     rows: dict[str, Callable[[int, tuple[str, ...]], Iterator[Row]]] = {
-        **{name: (lambda *arguments, case=case: against_baseline(case, *arguments)) for name, case in CASES.items()},
+        **{
+            name: (lambda *arguments, case=case: against_baseline(case, *arguments))
+            for name, case in CASES.items()
+        },
         "loop": against_loop,
         "scaling": scaling,
         "overhead": overhead,

@@ -1,9 +1,8 @@
 defaults:
   - run
-  - override controller: heuristic
   - _self_
 
-checkpoint: null # a policy to use in place of the controller
+checkpoint: null # a policy of your own; with neither it nor controller=, the kinds of site decide
 env:
   num_envs: 1
   group_size: 1

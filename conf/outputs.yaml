@@ -1,6 +1,7 @@
 hydra:
+  output_subdir: ${config_folder:${hydra.runtime.output_dir}}
   run:
-    dir: outputs/${now:%Y-%m-%d_%H-%M-%S}_${token:}
+    dir: ${run_folder:${resume},outputs/${now:%Y-%m-%d_%H-%M-%S}_${token:}}
   sweep:
     dir: outputs/${now:%Y-%m-%d_%H-%M-%S}_${token:}
     subdir: ${hydra.job.num}

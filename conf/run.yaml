@@ -16,4 +16,6 @@ defaults:
   - debug: null
 
 seed: 0
+resume: null # a checkpoint to continue from, in its own run's folder
+mix: [] # more envs to train on in turn, each given by its overrides
 summary_instances: 128 # fresh instances in the closing comparison

@@ -49,7 +49,9 @@ def grow(
     if not isinstance(model, nn.Module):
         raise EsperError(f"`model` must be an nn.Module, not a {type(model).__name__}.")
     if isinstance(optimizer, torch.optim.Optimizer):
-        raise EsperError("Esper trains a copy, so pass a function: optimizer=lambda weights: torch.optim.SGD(weights, 0.1).")
+        raise EsperError(
+            "Esper trains a copy, so pass a function: optimizer=lambda weights: torch.optim.SGD(weights, 0.1)."
+        )
     home = next((parameter.device for parameter in model.parameters()), "cpu")
     settings = {
         "env.episode_length": steps,
@@ -60,7 +62,11 @@ def grow(
         "env.freeze_host": freeze_host,
         "task.seed_lr": seed_lr,
         "slots.count": slots if isinstance(slots, int) else None,
-        "slots.names": [slots] if isinstance(slots, str) else None if isinstance(slots, int | None) else list(slots),
+        "slots.names": [slots]
+        if isinstance(slots, str)
+        else None
+        if isinstance(slots, int | None)
+        else list(slots),
         "actions.blueprints": None if blueprints is None else list(blueprints),
         "seed": seed,
     }
@@ -72,11 +78,16 @@ def grow(
     config = validate(RunConfig, raw)
 
     with seeded_everywhere(config.seed, "grow"), torch.inference_mode(False):
-        sources = {name: open_source(data, name, config.env.batch_size) for name, data in (("train", train), ("validation", val))}
+        sources = {
+            name: open_source(data, name, config.env.batch_size)
+            for name, data in (("train", train), ("validation", val))
+        }
         task = UserTask(config, lambda: growable_copy(model), sources, loss)
         task.make_optimizer = optimizer or task.make_optimizer
         with GrowthEnv(config, task) as env:
-            chosen = controller_named(controller, env) if isinstance(controller, str | Path | None) else controller
+            chosen = (
+                controller_named(controller, env) if isinstance(controller, str | Path | None) else controller
+            )
             result = grow_one(env, chosen, progress)
     grown = dict(result.model.named_parameters())
     for name, parameter in model.named_parameters():  # freezing was only for the growing

@@ -138,7 +138,7 @@ class PPOConfig(Section):
     gae_lambda: Share
     clip: PositiveFloat
     lr: PositiveFloat
-    anneal: bool
+    anneal_rollouts: PositiveInt | None
     epochs: PositiveInt
     minibatches: PositiveInt
     target_kl: PositiveFloat
@@ -150,12 +150,15 @@ class PPOConfig(Section):
 class TrainerConfig(Section):
     max_epochs: PositiveInt
     accelerator: str
+    devices: PositiveInt
+    num_nodes: PositiveInt
 
 
 class LoggerConfig(Section):
     mode: Literal["offline", "online", "disabled"]
     project: str
     entity: str | None
+    save_checkpoint: bool
 
 
 class GrowthConfig(Section):
@@ -168,10 +171,15 @@ class GrowthConfig(Section):
     env: EnvConfig
     actions: ActionsConfig
     ppo: PPOConfig  # the env's shaping discounts by ppo.gamma
+    trainer: TrainerConfig
 
     @model_validator(mode="after")
     def _enough_sites(self) -> Self:
-        if self.task.sites is not None and self.slots.names is None and self.slots.count > len(self.task.sites):
+        if (
+            self.task.sites is not None
+            and self.slots.names is None
+            and self.slots.count > len(self.task.sites)
+        ):
             raise ValueError(
                 f"slots.count is {self.slots.count}, but the {self.task.name} host has "
                 f"{len(self.task.sites)} sites; lower it, or name modules in slots.names"
@@ -184,12 +192,45 @@ class RunConfig(GrowthConfig):
     policy: PolicyConfig
     callbacks: dict[str, Target | None]
     logger: LoggerConfig
-    trainer: TrainerConfig
     summary_instances: Annotated[int, Field(ge=2)]
+    mix: list[str]
+    resume: Path | None
+
+    @model_validator(mode="after")
+    def _whole_groups_for_each_rank(self) -> Self:
+        ranks, groups = (
+            self.trainer.devices * self.trainer.num_nodes,
+            self.env.num_envs // self.env.group_size,
+        )
+        if groups % ranks:
+            raise ValueError(
+                f"{ranks} ranks cannot share {groups} groups of envs evenly; change env.num_envs"
+            )
+        return self
 
 
 class ApplyConfig(RunConfig):
     checkpoint: Path | None
+
+
+class TuneConfig(RunConfig):
+    episodes: Annotated[int, Field(ge=64)]
+    control: Literal["fixed", "heuristic"]
+
+
+ControlName = Literal["none", "random", "plateau", "heuristic", "fixed", "largest", "static", "search"]
+
+
+class EvaluateConfig(RunConfig):
+    checkpoint: Path | Annotated[list[Path], Field(min_length=1)] | None
+    instances: Annotated[int, Field(ge=2)]
+    pool: Literal["held_out", "validation"]
+    controls: list[ControlName]
+    tuned: Path | None
+
+
+class LeversConfig(RunConfig):
+    instances: Annotated[int, Field(ge=20)]
 
 
 S = TypeVar("S", bound=BaseModel)
@@ -213,7 +254,11 @@ def describe(error: ValidationError) -> str:
 
 def validate(schema: type[S], raw: DictConfig | dict[str, Any]) -> S:
     try:
-        plain = OmegaConf.to_container(raw, resolve=True, throw_on_missing=True) if isinstance(raw, DictConfig) else raw
+        plain = (
+            OmegaConf.to_container(raw, resolve=True, throw_on_missing=True)
+            if isinstance(raw, DictConfig)
+            else raw
+        )
         return schema.model_validate(plain)
     except OmegaConfBaseException as error:
         raise EsperError(f"Bad config: {str(error).splitlines()[0]}") from None

@@ -1,7 +1,6 @@
 """Growing one model, and what comes back."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from rich.table import Table
 from torch import nn
 
 from esper.controllers.base import Controller, play
-from esper.env.episodes import Episodes, Moment
+from esper.env.episodes import Moment
 from esper.env.vector import GrowthEnv
 from esper.growth import export
 from esper.growth.plan import Plan
@@ -42,15 +41,31 @@ class Result:
 
     def export(self, path: str | Path) -> None:
         """Write a `.pt2` or `.onnx` file that runs without Esper, at any batch size."""
-        export.export(self.model, self.example, Path(path), {"format": FORMAT, "seeds": self.seeds, **self.metadata})
+        export.export(
+            self.model, self.example, Path(path), {"format": FORMAT, "seeds": self.seeds, **self.metadata}
+        )
 
     def save(self, folder: str | Path) -> None:
         """Write `plan.json` and `weights.safetensors`, for `esper.rebuild`."""
         export.save(self.model, self.plan, self.sites, Path(folder))
 
     def summary(self) -> dict[str, Any]:
-        names = ("metric", "quality_before", "quality", "loss_before", "loss", "host_params", "added_params", "rollbacks")
-        return {"format": FORMAT, **{name: getattr(self, name) for name in names}, "seeds": self.seeds, **self.metadata}
+        names = (
+            "metric",
+            "quality_before",
+            "quality",
+            "loss_before",
+            "loss",
+            "host_params",
+            "added_params",
+            "rollbacks",
+        )
+        return {
+            "format": FORMAT,
+            **{name: getattr(self, name) for name in names},
+            "seeds": self.seeds,
+            **self.metadata,
+        }
 
     def __str__(self) -> str:
         console = Console(markup=False, highlight=False, color_system=None, emoji=False, width=110)
@@ -59,18 +74,25 @@ class Result:
             numbers = (f"{seed['alpha']:.2f}", f"{seed['contribution']:+.2f}", f"{seed['parameters']:,}")
             table.add_row(seed["site"], seed["blueprint"], seed["blend"], *numbers)
         with console.capture() as text:
-            console.print(table if self.seeds else f"Nothing grew at {', '.join(site.name for site in self.sites)}.")
-            console.print(f"Parameters: {self.host_params:,} + {self.added_params:,} ({self.added_params / self.host_params:.1%})")
-            console.print(f"Validation {self.metric}: {self.quality_before:.2f} before, {self.quality:.2f} after")
+            console.print(
+                table if self.seeds else f"Nothing grew at {', '.join(site.name for site in self.sites)}."
+            )
+            console.print(
+                f"Parameters: {self.host_params:,} + {self.added_params:,} ({self.added_params / self.host_params:.1%})"
+            )
+            console.print(
+                f"Validation {self.metric}: {self.quality_before:.2f} before, {self.quality:.2f} after"
+            )
             console.print(f"Validation loss: {self.loss_before:.4f} before, {self.loss:.4f} after")
             if self.rollbacks:
-                console.print(f"Training diverged and was rolled back {self.rollbacks} time(s); try a lower learning rate.")
+                console.print(
+                    f"Training diverged and was rolled back {self.rollbacks} time(s); try a lower learning rate."
+                )
         return text.get().rstrip()
 
 
-def grow_one(
-    env: GrowthEnv, controller: Controller, progress: bool, watch: Callable[[Episodes], None] = lambda _: None
-) -> Result:
+def grow_one(env: GrowthEnv, controller: Controller, progress: bool) -> Result:
+    """Afterwards `env.episodes` still holds the episode."""
     task = env.setup.task
     episodes = env.start(env.instances("train", [0]))
     entry, quality_before = episodes.measure_whole()
@@ -85,7 +107,6 @@ def grow_one(
                 bar.console.print(status, highlight=False)
 
         play(episodes, controller, on_step)
-    watch(episodes)
 
     # Fossils were last probed long ago, so every contribution is measured afresh.
     blended, plan = episodes.state.blended[0], episodes.plan(0)

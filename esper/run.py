@@ -3,17 +3,18 @@
 import hydra
 from omegaconf import DictConfig
 
-from esper.cli import Job
+from esper.cli import Job, launch
 from esper.config import CONF_DIR, RunConfig, validate
 
 
 @hydra.main(str(CONF_DIR), "run", version_base="1.3")
 def main(raw: DictConfig) -> float:
     config = validate(RunConfig, raw)
-    from esper.training.fit import run  # only now, since torch takes seconds to import
+    job = Job.current(resuming=config.resume is not None)
+    from esper.training.launch import run  # only now, since torch takes seconds to import
 
-    return run(config, Job.current())
+    return run(config, job)
 
 
 if __name__ == "__main__":
-    main()
+    launch(main)

@@ -2,7 +2,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("quick")
 
 

@@ -21,7 +21,9 @@ def poison(patch, env, victim, at_step):
     def train_batches(instance, step):
         spoil = (instance, step) == (victim, at_step) and not calls
         calls.extend([1] * spoil)
-        return [(inputs * torch.nan if spoil else inputs, targets) for inputs, targets in read(instance, step)]
+        return [
+            (inputs * torch.nan if spoil else inputs, targets) for inputs, targets in read(instance, step)
+        ]
 
     patch.setattr(task, "train_batches", train_batches)
 
@@ -64,4 +66,9 @@ def test_a_finite_loss_must_be_far_above_both_the_entry_and_the_recent_ones():
     env = small_env()
     now = env.start(env.instances("train", range(4))).now
     history = torch.tensor([[2.0, 0.1, 0.1], [2, 0.1, 0.1], [2, 5, 5], [-2, -3, -3]])
-    assert diverged(replace(now, loss=torch.tensor([5.9, 6.1, 14, -1])), history, 3).tolist() == [False, True, False, False]
+    assert diverged(replace(now, loss=torch.tensor([5.9, 6.1, 14, -1])), history, 3).tolist() == [
+        False,
+        True,
+        False,
+        False,
+    ]

@@ -24,7 +24,9 @@ def grow(model, train, val, *blueprints, **options):
     """With blueprints, plants one in each slot; else leaves it to the default controller."""
     if blueprints:
         blends = ("gate", "multiply", "add")
-        seeds = [Planting(step=0, slot=n, blueprint=name, blend=blends[n]) for n, name in enumerate(blueprints)]
+        seeds = [
+            Planting(step=0, slot=n, blueprint=name, blend=blends[n]) for n, name in enumerate(blueprints)
+        ]
         options["controller"] = FixedSchedules([seeds])
     return esper.grow(model, train, val, **{"steps": 7, "batch_size": 16, "progress": False} | options)
 
@@ -55,7 +57,9 @@ def results():
 
 def five_examples(result):
     rows = torch.arange(5) % 2
-    return [t[rows] for t in result.example.args], {name: t[rows] for name, t in result.example.kwargs.items()}
+    return [t[rows] for t in result.example.args], {
+        name: t[rows] for name, t in result.example.kwargs.items()
+    }
 
 
 def output_of(model, args, kwargs):
@@ -83,7 +87,10 @@ def test_exports_run_without_esper_at_another_batch_size(results, tmp_path):
     for build in MODELS:
         result = results(build)[1]
         result.export(tmp_path / f"{build.__name__}.pt2")
-        torch.save((five_examples(result), output_of(result.model, *five_examples(result))), tmp_path / f"{build.__name__}.io")
+        torch.save(
+            (five_examples(result), output_of(result.model, *five_examples(result))),
+            tmp_path / f"{build.__name__}.io",
+        )
     script = """if True:
         import pathlib, sys, torch
         sys.modules.update(esper=None, transformers=None, timm=None)  # importing any of them now fails
@@ -106,8 +113,12 @@ def test_onnx_exports_match(build, results, tmp_path):
     result.export(tmp_path / "grown.onnx")
     args, kwargs = five_examples(result)
     session = onnxruntime.InferenceSession(tmp_path / "grown.onnx")
-    feed = {port.name: t.numpy() for port, t in zip(session.get_inputs(), [*args, *kwargs.values()], strict=True)}
-    np.testing.assert_allclose(session.run(None, feed)[0], output_of(result.model, args, kwargs), atol=1e-4, rtol=0)
+    feed = {
+        port.name: t.numpy() for port, t in zip(session.get_inputs(), [*args, *kwargs.values()], strict=True)
+    }
+    np.testing.assert_allclose(
+        session.run(None, feed)[0], output_of(result.model, args, kwargs), atol=1e-4, rtol=0
+    )
     assert json.loads(session.get_modelmeta().custom_metadata_map["esper"])["seeds"] == result.seeds
 
 
@@ -118,14 +129,18 @@ def test_the_reported_quality_is_that_of_the_model(results):
     result, tokens = results(gpt2)[1], counting()[:16]
     output = result.model(tokens, labels=tokens)
     assert result.loss == pytest.approx(output.loss.item(), abs=1e-5)
-    assert result.quality == pytest.approx(100 * (output.logits[:, :-1].argmax(-1) == tokens[:, 1:]).float().mean().item())
+    assert result.quality == pytest.approx(
+        100 * (output.logits[:, :-1].argmax(-1) == tokens[:, 1:]).float().mean().item()
+    )
 
 
 def test_the_callers_model_and_rngs_are_left_alone():
     model, train, val = encoder()
     states = lambda: (random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist())  # noqa: E731, NPY002
     weights, before = copy.deepcopy(model.state_dict()), states()
-    first, second = (grow(model, DataLoader(TensorDataset(*train), 16, shuffle=True), val, "lora") for _ in range(2))
+    first, second = (
+        grow(model, DataLoader(TensorDataset(*train), 16, shuffle=True), val, "lora") for _ in range(2)
+    )
     assert states() == before and first.loss == second.loss
     torch.testing.assert_close(model.state_dict(), weights, atol=0, rtol=0)
     assert model.training and not any(module._forward_hooks for module in model.modules())
@@ -134,7 +149,14 @@ def test_the_callers_model_and_rngs_are_left_alone():
 def test_with_no_seed_growing_is_plain_training():
     model, train, val = mlp()
     loader = DataLoader(TensorDataset(*train), 32)
-    result = grow(model, loader, val, controller="none", steps=3, optimizer=lambda p: torch.optim.SGD(p, 0.1, momentum=0.9))
+    result = grow(
+        model,
+        loader,
+        val,
+        controller="none",
+        steps=3,
+        optimizer=lambda p: torch.optim.SGD(p, 0.1, momentum=0.9),
+    )
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
     for x, y in [*loader] * 3:
         optimizer.zero_grad()
@@ -146,7 +168,12 @@ def test_with_no_seed_growing_is_plain_training():
 def test_a_frozen_host_keeps_its_weights_and_statistics_and_can_be_trained_further():
     model, train, val = mlp()
     result = grow(model, train, val, "mlp", "mlp", freeze_host=True, seed_lr=0.02)
-    torch.testing.assert_close({key: result.model.state_dict()[key] for key in model.state_dict()}, dict(model.state_dict()), atol=0, rtol=0)
+    torch.testing.assert_close(
+        {key: result.model.state_dict()[key] for key in model.state_dict()},
+        dict(model.state_dict()),
+        atol=0,
+        rtol=0,
+    )
     assert result.loss < 0.7 * result.loss_before
     result.model.train()(train[0]).sum().backward()
     assert all(parameter.grad is not None for parameter in result.model.parameters())
@@ -155,7 +182,10 @@ def test_a_frozen_host_keeps_its_weights_and_statistics_and_can_be_trained_furth
 
 @pytest.mark.parametrize("budget", [0, 150, 700])
 def test_the_parameter_budget_is_hard(budget):
-    added = [grow(*mlp(), controller="random", param_budget=budget, steps=12, seed=seed).added_params for seed in range(3)]
+    added = [
+        grow(*mlp(), controller="random", param_budget=budget, steps=12, seed=seed).added_params
+        for seed in range(3)
+    ]
     assert max(added) <= budget and (max(added) > 0) == (budget > 0)
 
 
@@ -171,11 +201,20 @@ class Pair(nn.Module):
 
 def test_tuples_dict_batches_and_a_loss_of_ones_own():
     series = torch.randn(64, 6, 4, dtype=torch.float64)
-    data = {"series": series, "offset": torch.ones(64), "id": torch.arange(64), "y": series.sum((1, 2)).numpy()}
-    result = grow(Pair(), data, data, "mlp", slots="rnn", loss=lambda output, y: F.mse_loss(output[0], y) - 100)
+    data = {
+        "series": series,
+        "offset": torch.ones(64),
+        "id": torch.arange(64),
+        "y": series.sum((1, 2)).numpy(),
+    }
+    result = grow(
+        Pair(), data, data, "mlp", slots="rnn", loss=lambda output, y: F.mse_loss(output[0], y) - 100
+    )
     loss = F.mse_loss(result.model(series.float(), data["offset"])[0], series.sum((1, 2))).item() - 100
     assert result.loss == pytest.approx(loss, abs=1e-3) and result.added_params
-    assert result.quality == pytest.approx(100 * (result.loss_before - loss) / abs(result.loss_before), abs=1e-3)
+    assert result.quality == pytest.approx(
+        100 * (result.loss_before - loss) / abs(result.loss_before), abs=1e-3
+    )
 
 
 class CausalConv(nn.Module):
@@ -192,7 +231,9 @@ class CausalConv(nn.Module):
 def test_no_seed_lets_a_causal_host_see_the_future(results):
     assert "free" not in {site.mixing for site in results(gpt2)[1].sites}
     tokens = counting()[:2]
-    before, after = (results(gpt2)[1].model(t).logits for t in (tokens, tokens.index_fill(1, torch.tensor([8]), 5)))
+    before, after = (
+        results(gpt2)[1].model(t).logits for t in (tokens, tokens.index_fill(1, torch.tensor([8]), 5))
+    )
     assert before[:, :8].equal(after[:, :8]) and not before[:, 8:].equal(after[:, 8:])
 
     assert "free" not in {site.mixing for site in grow(*encoder(causal=True), steps=1).sites}
@@ -200,7 +241,9 @@ def test_no_seed_lets_a_causal_host_see_the_future(results):
     for padded in (True, False):
         data = (signal, signal[..., 0 if padded else 4 :])
         result = grow(CausalConv(padded), data, data, "conv_heavy", "conv_light", loss=F.mse_loss)
-        assert not torch.autograd.functional.jacobian(lambda x: result.model(x)[0, 0, -2], signal[:1])[..., -1].any()  # noqa: B023
+        assert not torch.autograd.functional.jacobian(lambda x: result.model(x)[0, 0, -2], signal[:1])[
+            ..., -1
+        ].any()  # noqa: B023
 
 
 @pytest.mark.parametrize("pad", [0, 1, 31])
@@ -209,7 +252,9 @@ def test_no_seed_lets_padding_change_the_result(pad):
     result = grow(model, train, val, controller="random", steps=14)
     assert {site.mixing for site in result.sites} == {"none"}
     tokens = counting()[:2, :8]
-    torch.testing.assert_close(output_of(result.model, [F.pad(tokens, (0, 4), value=pad)], {}), result.model(tokens))
+    torch.testing.assert_close(
+        output_of(result.model, [F.pad(tokens, (0, 4), value=pad)], {}), result.model(tokens)
+    )
 
 
 def test_mixing_is_offered_where_it_is_safe_and_survives_a_new_input_size(results):
@@ -219,11 +264,15 @@ def test_mixing_is_offered_where_it_is_safe_and_survives_a_new_input_size(result
 
 def test_slots_by_pattern():
     sites = grow(*encoder(), slots=["encoder.layers.*", "embedding"], steps=1).sites
-    assert [(s.name, s.kind, s.width) for s in sites] == [(n, "tokens", 16) for n in ("embedding", *(f"encoder.layers.{i}" for i in range(3)))]
+    assert [(s.name, s.kind, s.width) for s in sites] == [
+        (n, "tokens", 16) for n in ("embedding", *(f"encoder.layers.{i}" for i in range(3)))
+    ]
 
 
 def test_a_registered_blueprint_is_usable_by_every_controller(monkeypatch, tmp_path):
-    monkeypatch.setitem(BLUEPRINTS, "mine", BLUEPRINTS["lora"].__class__("mine", lambda site: None, lambda site: False))
+    monkeypatch.setitem(
+        BLUEPRINTS, "mine", BLUEPRINTS["lora"].__class__("mine", lambda site: None, lambda site: False)
+    )
 
     @esper.register_blueprint("mine", fits=lambda site: site.kind == "vector")
     def mine(site):
@@ -231,7 +280,13 @@ def test_a_registered_blueprint_is_usable_by_every_controller(monkeypatch, tmp_p
 
     for controller in ("heuristic", "random"):
         seen = []
-        monkeypatch.setitem(BLUEPRINTS, "mine", BLUEPRINTS["mine"].__class__("mine", lambda site: seen.append(1) or mine(site), BLUEPRINTS["mine"].fits))  # noqa: B023
+        monkeypatch.setitem(
+            BLUEPRINTS,
+            "mine",
+            BLUEPRINTS["mine"].__class__(
+                "mine", lambda site: seen.append(1) or mine(site), BLUEPRINTS["mine"].fits
+            ),
+        )  # noqa: B023
         grow(*mlp(), controller=controller, blueprints=["mine"], steps=16)
         assert len(seen) > 2  # the catalog builds one for each of the two sites
     with pytest.raises(esper.EsperError, match="built-in"):

@@ -48,7 +48,16 @@ def walk(actions):
 
 def test_a_seed_blends_in_is_retargeted_fades_out_and_frees_its_slot():
     wait, to_one, to_half = [Op.WAIT], [0, 0, 0, 0, 0, 2], [0, 0, 0, 0, 0, 0]
-    actions = [[Op.GERMINATE], wait, [Op.ADVANCE, *to_one], wait, wait, [Op.SET_ALPHA_TARGET, *to_half], wait, wait]
+    actions = [
+        [Op.GERMINATE],
+        wait,
+        [Op.ADVANCE, *to_one],
+        wait,
+        wait,
+        [Op.SET_ALPHA_TARGET, *to_half],
+        wait,
+        wait,
+    ]
     assert walk([*actions, [Op.PRUNE], *[wait] * 6]) == [
         (S.GERMINATED, 0), (S.TRAINING, 0), (S.BLENDING, 0.333), (S.BLENDING, 0.667), (S.HOLDING, 1),
         (S.BLENDING, 0.833), (S.BLENDING, 0.667), (S.HOLDING, 0.5), (S.BLENDING, 0.333), (S.BLENDING, 0.167),
@@ -56,7 +65,11 @@ def test_a_seed_blends_in_is_retargeted_fades_out_and_frees_its_slot():
     ]  # fmt: skip
 
 
-@given(st.integers(0, 2**31), st.sampled_from(list(RAMPS)), st.sampled_from([{}, {"tempo": 3}, {"alpha_target": 1}]))
+@given(
+    st.integers(0, 2**31),
+    st.sampled_from(list(RAMPS)),
+    st.sampled_from([{}, {"tempo": 3}, {"alpha_target": 1}]),
+)
 def test_any_legal_sequence_succeeds_and_keeps_the_invariants(seed, ramp, fixed):
     draw = torch.Generator().manual_seed(seed)
     state, heads = SlotState.empty(16, 3), CONFIG.actions.model_copy(update=fixed)
@@ -74,9 +87,16 @@ def test_any_legal_sequence_succeeds_and_keeps_the_invariants(seed, ramp, fixed)
         assert new.blended.equal(torch.isin(new.stage, torch.tensor([S.BLENDING, S.HOLDING, S.FOSSILIZED])))
         assert new.active.equal(new.blueprint >= 0)
         assert (new.alpha == state.alpha)[new.stage == S.FOSSILIZED].all()
-        assert not (state.unstable & ~new.fading & (new.stage == S.BLENDING) & (new.age == 1) & (new.tempo == 3)).any()
+        assert not (
+            state.unstable & ~new.fading & (new.stage == S.BLENDING) & (new.age == 1) & (new.tempo == 3)
+        ).any()
         coin = torch.rand(3, 16, 3, generator=draw)
-        state = replace(new, healthy=new.active & (coin[0] < 0.8), unstable=new.active & (coin[1] < 0.3), measured=new.blended)
+        state = replace(
+            new,
+            healthy=new.active & (coin[0] < 0.8),
+            unstable=new.active & (coin[1] < 0.3),
+            measured=new.blended,
+        )
 
 
 @pytest.mark.parametrize(("dwell", "first_legal_age"), [(1, 1), (1.5, 2), (2, 3)])
@@ -93,7 +113,9 @@ def test_fossilizing_needs_a_measured_contribution():
 
 def test_heads_that_an_op_does_not_read_may_hold_anything():
     masks = masks_of(SlotState.empty(3, 1))
-    actions = torch.tensor([[Op.WAIT, *[99] * 7], [Op.GERMINATE, 0, 0, 0, 0, 0, -5, 99], [Op.GERMINATE, 0, 4, *[0] * 5]])
+    actions = torch.tensor(
+        [[Op.WAIT, *[99] * 7], [Op.GERMINATE, 0, 0, 0, 0, 0, -5, 99], [Op.GERMINATE, 0, 4, *[0] * 5]]
+    )
     assert masks.allows(actions).tolist() == [True, True, False]
 
 

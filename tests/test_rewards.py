@@ -17,9 +17,16 @@ PLANT = {"blueprint": "conv_light"}
 BLEND_IN = {0: (Op.GERMINATE, 1, PLANT), 2: (Op.ADVANCE, 1, {})}
 EXPLOITS = {
     "wait in HOLDING": BLEND_IN,
-    "churn": {t: (op, 0, PLANT) for start in (0, 7, 14) for t, op in ((start, Op.GERMINATE), (start + 2, Op.PRUNE))},
-    "retarget": BLEND_IN | {t: (Op.SET_ALPHA_TARGET, 1, {"alpha_target": (0.5, 1)[t % 2 == 0]}) for t in (5, 8, 11, 14)},
-    "fossilize a useless seed": {0: (Op.GERMINATE, 0, {"blueprint": "norm"}), 2: (Op.ADVANCE, 0, {"tempo": 5}), 7: (Op.FOSSILIZE, 0, {})},
+    "churn": {
+        t: (op, 0, PLANT) for start in (0, 7, 14) for t, op in ((start, Op.GERMINATE), (start + 2, Op.PRUNE))
+    },
+    "retarget": BLEND_IN
+    | {t: (Op.SET_ALPHA_TARGET, 1, {"alpha_target": (0.5, 1)[t % 2 == 0]}) for t in (5, 8, 11, 14)},
+    "fossilize a useless seed": {
+        0: (Op.GERMINATE, 0, {"blueprint": "norm"}),
+        2: (Op.ADVANCE, 0, {"tempo": 5}),
+        7: (Op.FOSSILIZE, 0, {}),
+    },
 }
 
 
@@ -42,7 +49,9 @@ def check_return(episodes, rewards, name):
 @pytest.mark.parametrize("name", ["contribution", "loss", "sparse"])
 def test_shaping_telescopes_for_any_legal_sequence(name, seed):
     env = small_env(*LONG, f"reward={name}")
-    episodes = env.start([Instance(seed, **{k: v for k, v in vars(env.instances("train", [0])[0]).items() if k != "seed"})] * 6)
+    episodes = env.start(
+        [Instance(seed, **{k: v for k, v in vars(env.instances("train", [0])[0]).items() if k != "seed"})] * 6
+    )
     controller, rewards = Random(), []
     controller.reset(episodes)
     while not episodes.done:
@@ -62,14 +71,20 @@ def test_an_exploiter_gets_only_what_its_final_score_earns(exploit, name):
 
 def test_each_op_is_credited_with_its_own_slots_contribution():
     env = small_env("env.episode_length=16", "env.batches_per_step=12")
-    episodes = env.start(env.setup.task.architectures()[-1:])  # with two kernels cut, a late convolution is worth a lot
+    episodes = env.start(
+        env.setup.task.architectures()[-1:]
+    )  # with two kernels cut, a late convolution is worth a lot
     step, early, late = episodes.engine.step, 0, 2
 
     def with_the_early_seed_stalled(seeds, *arguments):
         seeds.lr_scale = seeds.lr_scale * torch.tensor([0.0, 1, 1])
         return step(seeds, *arguments)
 
-    script = {0: (Op.GERMINATE, late, {"blueprint": "conv_heavy"}), 1: (Op.GERMINATE, early, PLANT), 2: (Op.ADVANCE, late, {})}
+    script = {
+        0: (Op.GERMINATE, late, {"blueprint": "conv_heavy"}),
+        1: (Op.GERMINATE, early, PLANT),
+        2: (Op.ADVANCE, late, {}),
+    }
     script |= {3: (Op.ADVANCE, early, {}), 12: (Op.FOSSILIZE, early, {}), 13: (Op.FOSSILIZE, late, {})}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(episodes.engine, "step", with_the_early_seed_stalled)
@@ -77,7 +92,9 @@ def test_each_op_is_credited_with_its_own_slots_contribution():
     contribution = Moment.stack(episodes.history, 1).standing.contribution[0]
     assert contribution[13, late] > 5
     assert not contribution[:, early].any() and not shaping[:, early].any()
-    assert shaping[13, late].item() == pytest.approx(0.1 * (episodes.gamma - 0.75) * contribution[13, late].item(), rel=1e-4)
+    assert shaping[13, late].item() == pytest.approx(
+        0.1 * (episodes.gamma - 0.75) * contribution[13, late].item(), rel=1e-4
+    )
 
 
 def test_rent_is_paid_on_blended_seeds_and_refunded_on_pruning():

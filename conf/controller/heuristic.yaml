@@ -6,7 +6,7 @@ max_live: 3
 hold: 2 # steps in HOLDING before the verdict
 last_steps: 8 # nothing germinates this close to the end
 first_slot: 1.0 # 0 is the earliest, 1 the latest; the rotation goes backwards from there
-blueprints: [conv_heavy, conv_light, conv_small, mixer] # any others on offer follow these
+blueprints: [mixer, mixer, conv_light, mlp_small, mlp_small, lora_large] # any others on offer follow these
 blend: add
 dwell: 1
 seed_lr: 1

@@ -42,25 +42,45 @@ class Heuristics:
             for name in ("start_step", "patience", "min_gain", "max_live", "hold", "last_steps", "first_slot")
         }
         self._options = torch.tensor([rule.indices() for rule in self._each])[:, None].expand(-1, slots, -1)
-        orders = [list(dict.fromkeys(n for n in [*rule.blueprints, *names] if n in names)) for rule in self._each]
-        self._rank = torch.tensor([[order.index(name) for name in names] for order in orders])[:, None]
-        self._tries = torch.zeros(episodes.count, slots, len(names), dtype=torch.long)
+        rotations = [
+            [names.index(name) for name in rule.blueprints if name in names]
+            + [index for index, name in enumerate(names) if name not in rule.blueprints]
+            for rule in self._each
+        ]
+        longest = max(map(len, rotations))
+        self._rotation = torch.tensor(
+            [rotation + rotation[-1:] * (longest - len(rotation)) for rotation in rotations]
+        )
+        self._next = torch.zeros(episodes.count, 1, 1, dtype=torch.long)
+        self._tries = torch.zeros(episodes.count, slots)
 
     def act(self, episodes: Episodes) -> Tensor:
-        rule, state, (_, slots, blueprints) = self._settings, episodes.state, self._tries.shape
-        gains = episodes.qualities.diff()
-        flat_steps = (gains < rule["min_gain"]).flip(1).cumprod(1).sum(1, keepdim=True)
+        rule, state, slots, length = (
+            self._settings,
+            episodes.state,
+            self._tries.shape[1],
+            self._rotation.shape[1],
+        )
+        flat_steps = (episodes.qualities.diff() < rule["min_gain"]).flip(1).cumprod(1).sum(1, keepdim=True)
         grow = (flat_steps >= rule["patience"]) & (state.live.sum(1, keepdim=True) < rule["max_live"])
-        grow &= (episodes.steps >= rule["start_step"]) & (episodes.steps < episodes.length - rule["last_steps"])
+        grow &= (episodes.steps >= rule["start_step"]) & (
+            episodes.steps < episodes.length - rule["last_steps"]
+        )
 
-        # Both rotations take whatever has been tried least, in their own order.
+        # The slot that has been tried least, and the next blueprint in the rotation that fits it.
         turn = ((rule["first_slot"] * (slots - 1)).round() - torch.arange(slots)) % slots
-        slot_priority = 1 / (1 + turn + slots * self._tries.sum(2))
-        order = self._rank + blueprints * self._tries
-        blueprint = order.masked_fill(~episodes.masks.option[:, :, 0, :blueprints], 2**62).argmin(-1, keepdim=True)
+        slot_priority = 1 / (1 + turn + slots * self._tries)
+        rotation = self._rotation[:, None].expand(-1, slots, -1)
+        fits = episodes.masks.option[:, :, 0].gather(-1, rotation)
+        place = ((torch.arange(length) - self._next) % length + length * ~fits).argmin(-1, keepdim=True)
 
-        rent = episodes.setup.config.reward.rent * episodes.seed_parameters / episodes.host_parameters[:, None]
-        judged, pays = episodes.masks.slot[:, Op.FOSSILIZE] & (state.age >= rule["hold"]), episodes.ledger.contribution >= rent
+        rent = (
+            episodes.setup.config.reward.rent * episodes.seed_parameters / episodes.host_parameters[:, None]
+        )
+        judged, pays = (
+            episodes.masks.slot[:, Op.FOSSILIZE] & (state.age >= rule["hold"]),
+            episodes.ledger.contribution >= rent,
+        )
         broken = ~state.blended & ~state.healthy
         wishes = [
             (Op.ADVANCE, state.age + 1),
@@ -68,9 +88,12 @@ class Heuristics:
             (Op.FOSSILIZE, judged & pays),
             (Op.GERMINATE, grow * slot_priority),
         ]
-        action = first_legal(episodes.masks, wishes, torch.cat([blueprint, self._options], -1))
+        action = first_legal(
+            episodes.masks, wishes, torch.cat([rotation.gather(-1, place), self._options], -1)
+        )
         envs = (action[:, 0] == Op.GERMINATE).nonzero().flatten()
-        self._tries[envs, action[envs, 1], action[envs, 2]] += 1
+        self._tries[envs, action[envs, 1]] += 1
+        self._next[envs, 0] = place[envs, action[envs, 1]] + 1
         return action
 
 

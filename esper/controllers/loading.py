@@ -1,25 +1,30 @@
-"""From a name, a file or a config to a controller."""
+"""From a name or a file to a controller."""
 
 from pathlib import Path
 
-from esper.config import CONF_DIR, build, compose, load_config
+from esper.config import CONF_DIR, build, load_config
 from esper.controllers.base import Controller
 from esper.controllers.policy_files import load_policy
 from esper.controllers.tamiyo import PolicyController
 from esper.env.vector import GrowthEnv
-from esper.errors import EsperError, unknown
+from esper.errors import unknown
+from esper.growth.sites import Kind
+
+SHIPPED_POLICY = Path(__file__).with_name("tamiyo.safetensors")
+# The kinds of site where it beat the heuristic on a task that it never trained on; see docs/results.md.
+_POLICY_WINS: set[Kind] = set()
 
 
 def controller_named(name: str | Path | None, env: GrowthEnv) -> Controller:
-    """An option of the `controller` group, or the path of a policy. None picks the default for the env's sites."""
+    """An option of the `controller` group, or the path of a policy. None picks by the kinds of the env's sites."""
     names = [path.stem for path in (CONF_DIR / "controller").glob("*.yaml")]
     if name is None:
-        name = "heuristic"
-    if name not in names:
-        if not Path(name).suffix:
-            raise unknown("controller", str(name), names)
-        return PolicyController(load_policy(name), env.config.policy.greedy)
-    if name == "tamiyo":
-        raise EsperError("Give the path of a checkpoint.")
-    controller: Controller = build("controller", load_config(f"controller={name}").controller)
-    return controller
+        name = "tamiyo" if all(site.kind in _POLICY_WINS for site in env.setup.sites) else "heuristic"
+    if name in names and name != "tamiyo":
+        controller: Controller = build("controller", load_config(f"controller={name}").controller)
+        return controller
+    if name != "tamiyo" and not Path(name).suffix:
+        raise unknown("controller", str(name), names)
+    return PolicyController(
+        load_policy(SHIPPED_POLICY if name == "tamiyo" else name), env.config.policy.greedy
+    )

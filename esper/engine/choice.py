@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,10 +13,10 @@ from torch import Tensor, nn
 
 from esper.engine.base import Engine
 from esper.engine.fused import FusedEngine
+from esper.engine.layouts import stack_inputs
 from esper.engine.loop import LoopEngine
 from esper.engine.packing import ADAM_DEFAULTS
 from esper.engine.reports import Seeds
-from esper.engine.layouts import stack_inputs
 from esper.engine.stacked_layers import Unfusable
 from esper.engine.stacking import Stacked
 from esper.engine.workers import WorkerPool, keep_freed_memory
@@ -63,8 +64,13 @@ def choose_engine(task: Task, catalog: Catalog) -> EngineChoice:
     if workers == "auto":
         # A process with only a few small fused hosts spends its time on overhead that it merely repeats.
         worthwhile = config.num_envs // (max(cohort_size // 8, 1) if name == "fused" else 1)
-        workers = max(min(loky.cpu_count(), worthwhile, _MAX_WORKERS), 1) if on_cpu else 1
+        workers = max(min(usable_cores(), worthwhile, _MAX_WORKERS), 1) if on_cpu else 1
     return EngineChoice(name, torch.bfloat16 if use_bfloat16 else torch.float32, workers, cohort_size)
+
+
+def usable_cores() -> int:
+    """Within the CPU affinity, the container's quota and OMP_NUM_THREADS, by which launchers divide a machine."""
+    return int(min(loky.cpu_count(), int(os.environ.get("OMP_NUM_THREADS") or os.cpu_count() or 1)))
 
 
 def _has_native_bfloat16() -> bool:
@@ -77,6 +83,7 @@ def build_engine(task: Task, catalog: Catalog, choice: EngineChoice) -> Engine:
         build = partial(FusedEngine, task, catalog, choice.dtype, choice.cohort_size)
     if choice.name == "fused" or choice.workers > 1:
         keep_freed_memory()
+    torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
     return WorkerPool(build, choice.workers) if choice.workers > 1 else build()
 
 
@@ -85,7 +92,9 @@ def why_unfusable(task: Task, catalog: Catalog) -> str | None:
     inputs, targets = task.example_batch()
     if type(task.objective) is not Classification or not isinstance(inputs, Tensor) or targets.ndim != 1:
         return "the task is not plain classification"
-    if inputs.dtype != torch.float32 or any(s.kind is Kind.TOKENS or len(s.positions) > 2 for s in catalog.sites):
+    if inputs.dtype != torch.float32 or any(
+        s.kind is Kind.TOKENS or len(s.positions) > 2 for s in catalog.sites
+    ):
         return "the host does not work on float vectors, signals or images"
     hosts = [task.build_host(instance) for instance in task.architectures()]
     optimizer = task.build_optimizer(list(hosts[0].parameters()))
@@ -134,5 +143,7 @@ def _try_forks(task: Task, catalog: Catalog) -> None:
     """Probes add rows in the middle of a forward pass, which a connection that skips the site cannot follow."""
     engine = FusedEngine(task, catalog, torch.float32, cohort_size=2)
     zeros = torch.zeros(2, len(catalog.sites))
-    seeds = Seeds(blueprint=zeros.long() - 1, blend=zeros.long(), alpha=zeros, lr_scale=zeros, probe=zeros == 0)
+    seeds = Seeds(
+        blueprint=zeros.long() - 1, blend=zeros.long(), alpha=zeros, lr_scale=zeros, probe=zeros == 0
+    )
     engine.reset(task.architectures()[:1] * 2, seeds)

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from esper.engine.isolation import release, shield
+from esper.engine.layouts import Buckets, from_rows, reorder
 from esper.engine.packing import Member
 from esper.engine.reports import Seeds
 from esper.engine.sensors import Tap
-from esper.engine.layouts import Buckets, from_rows, reorder
 from esper.engine.signal_conv import run_chains
 from esper.engine.stacked_layers import as_chain
 from esper.engine.stacking import Stacked
@@ -48,7 +48,9 @@ class FusedSlot:
         rows = rows[column.blueprint[rows].argsort(stable=True)]
         by_blend = column.blend[rows].argsort(stable=True)
 
-        def members(stacks: dict[int, Stacked] | list[Stacked], keys: Tensor, rows: Tensor, start: int) -> list[Member]:
+        def members(
+            stacks: dict[int, Stacked] | list[Stacked], keys: Tensor, rows: Tensor, start: int
+        ) -> list[Member]:
             kinds, counts = keys[rows].unique_consecutive(return_counts=True)
             groups = zip(kinds.tolist(), envs[rows].split(counts.tolist()), strict=True)
             return [Member(stacks[kind], group, start, 1 + modules.index) for kind, group in groups]
@@ -63,17 +65,23 @@ class FusedSlot:
         self._isolated_bodies = (column.alpha[rows] == 0).nonzero().flatten().to(like.device)
         self._isolated_blends = (column.alpha[rows[by_blend]] == 0).nonzero().flatten().to(like.device)
 
-    def grow(self, features: Tensor, leak: float = 0.0, penalty: float = 0.0, tap: Tap | None = None) -> Tensor:
+    def grow(
+        self, features: Tensor, leak: float = 0.0, penalty: float = 0.0, tap: Tap | None = None
+    ) -> Tensor:
         if not self.bodies:
             return features
         batch, positions = features.shape[0], self.site.positions
         everyone = Buckets([self.total], batch, positions)
         rows = everyone.join(features)
-        inputs = shield(rows if self._takes_all else rows.index_select(0, self._body_rows), self._isolated_bodies, leak)
+        inputs = shield(
+            rows if self._takes_all else rows.index_select(0, self._body_rows), self._isolated_bodies, leak
+        )
         residuals = self._run(self._body_calls, batch, inputs)
         if self._by_blend:
             inputs, residuals = reorder(inputs, *self._by_blend), reorder(residuals, *self._by_blend)
-        changes = self._run([(m.envs.shape[0], m.stacked.module.forward) for m in self.blends], batch, inputs, residuals)
+        changes = self._run(
+            [(m.envs.shape[0], m.stacked.module.forward) for m in self.blends], batch, inputs, residuals
+        )
         if tap:
             everywhere = torch.zeros_like(rows).index_copy_(0, self._blend_rows, changes.detach())
             tap.keep("change", from_rows(everywhere, batch, positions))
@@ -84,11 +92,19 @@ class FusedSlot:
     def _body_calls(self) -> list[_Call]:
         """One for each blueprint, but a single one for neighbours that are all chains. Needs bound weights."""
         calls: list[_Call] = []
-        bodies = [(len(member.envs), member.stacked.module, as_chain(member.stacked.module)) for member in self.bodies]
+        bodies = [
+            (len(member.envs), member.stacked.module, as_chain(member.stacked.module))
+            for member in self.bodies
+        ]
         for chained, neighbours in groupby(bodies, lambda body: body[2] is not None):
             counts, modules, chains = zip(*neighbours, strict=True)
             if chained:
-                calls.append((sum(counts), partial(run_chains, widths=[n * self.site.width for n in counts], chains=chains)))
+                calls.append(
+                    (
+                        sum(counts),
+                        partial(run_chains, widths=[n * self.site.width for n in counts], chains=chains),
+                    )
+                )
             else:
                 calls += zip(counts, modules, strict=True)
         return calls

@@ -16,7 +16,11 @@ from torch import Tensor
 def _swap_leading(tensor: Tensor) -> Tensor:
     """`[a, b, width]` to a contiguous `[b, a, width]`."""
     tensor = tensor.contiguous()
-    if 1 in tensor.shape[:2] or tensor.shape[2] * tensor.itemsize % 16 or tensor.storage_offset() * tensor.itemsize % 16:
+    if (
+        1 in tensor.shape[:2]
+        or tensor.shape[2] * tensor.itemsize % 16
+        or tensor.storage_offset() * tensor.itemsize % 16
+    ):
         return tensor.transpose(0, 1).contiguous()
     # Copied as 16-byte numbers, since a copy pays for each run of a few channels.
     return tensor.view(torch.complex128).transpose(0, 1).contiguous().view(tensor.dtype)
@@ -24,7 +28,9 @@ def _swap_leading(tensor: Tensor) -> Tensor:
 
 def to_rows(features: Tensor, envs: int) -> Tensor:
     if features.ndim == 4:
-        return _swap_leading(features.permute(0, 2, 3, 1).reshape(-1, envs, features.shape[1] // envs)).view(envs, -1)
+        return _swap_leading(features.permute(0, 2, 3, 1).reshape(-1, envs, features.shape[1] // envs)).view(
+            envs, -1
+        )
     return features.movedim(0, -1).reshape(envs, -1)
 
 

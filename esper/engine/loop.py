@@ -24,7 +24,9 @@ from esper.tasks.base import Split
 class _Learner:
     """A host or a seed, with its own optimizer and its own gradient clipping."""
 
-    def __init__(self, module: nn.Module, optimizer: torch.optim.Optimizer | None, clip: float | None) -> None:
+    def __init__(
+        self, module: nn.Module, optimizer: torch.optim.Optimizer | None, clip: float | None
+    ) -> None:
         """With no optimizer the module is frozen."""
         self.module, self.optimizer, self.clip = module, optimizer, clip
         self.parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
@@ -110,7 +112,9 @@ class _Run:
         self._hook()
 
     def _hook(self) -> None:
-        self._hooks = [self.host.module.get_submodule(s.site.name).register_forward_hook(s) for s in self.slots]
+        self._hooks = [
+            self.host.module.get_submodule(s.site.name).register_forward_hook(s) for s in self.slots
+        ]
 
     def bare_copy(self) -> nn.Module:
         for hook in self._hooks:
@@ -147,14 +151,20 @@ class LoopEngine(LocalEngine):
                 host.requires_grad_(False)
             trainable = [parameter for parameter in host.parameters() if parameter.requires_grad]
             optimizer = self.task.build_optimizer(trainable) if trainable else None
-            self._runs.append(_Run(_Learner(host, optimizer, self.config.host_grad_clip), self.catalog.sites, self.config))
+            self._runs.append(
+                _Run(_Learner(host, optimizer, self.config.host_grad_clip), self.catalog.sites, self.config)
+            )
 
     def _plant(self, env: int, slot: int, seed: Seed | None) -> None:
         learner = None
         if seed is not None:
-            host_weights = (weight for weight in self._runs[env].host.module.parameters() if weight.is_floating_point())
+            host_weights = (
+                weight for weight in self._runs[env].host.module.parameters() if weight.is_floating_point()
+            )
             seed.to(torch.promote_types(next(host_weights).dtype, torch.float32))
-            learner = _Learner(seed, torch.optim.Adam(seed.parameters(), fused=True), self.config.seed_grad_clip)
+            learner = _Learner(
+                seed, torch.optim.Adam(seed.parameters(), fused=True), self.config.seed_grad_clip
+            )
         self._runs[env].slots[slot].seed = learner
 
     def _train(self, seeds: Seeds, step: int, learn: bool) -> Training:
@@ -193,7 +203,10 @@ class LoopEngine(LocalEngine):
             losses.append(loss.detach().float())
             run.host.update(learn)
             norms.append([slot.seed.update(learn) if slot.seed else zero for slot in run.slots])
-        moved = [(_weights(slot, zero) - old).square().mean().sqrt() for slot, old in zip(run.slots, start, strict=True)]
+        moved = [
+            (_weights(slot, zero) - old).square().mean().sqrt()
+            for slot, old in zip(run.slots, start, strict=True)
+        ]
         return Training(
             losses=torch.stack(losses),
             seed_norms=torch.stack([torch.stack(column) for column in zip(*norms, strict=True)]).float(),
@@ -215,7 +228,9 @@ class LoopEngine(LocalEngine):
                     for muted in (-1, *probed):
                         for index, slot in enumerate(run.slots):
                             slot.alpha = 0.0 if index == muted else alphas[index]
-                        totals[env, 1 + muted] += objective.totals(objective.forward(run.host.module, batch), batch[1])
+                        totals[env, 1 + muted] += objective.totals(
+                            objective.forward(run.host.module, batch), batch[1]
+                        )
         return totals, examples
 
     def _autocast(self) -> AbstractContextManager[Any]:

@@ -38,7 +38,9 @@ class StackedLayer(nn.Module):
 class _Conv(StackedLayer):
     def __init__(self, layer: Any) -> None:
         super().__init__(layer)
-        if layer.padding_mode != "zeros" or (layer.padding == "same" and any(k % 2 == 0 for k in layer.kernel_size)):
+        if layer.padding_mode != "zeros" or (
+            layer.padding == "same" and any(k % 2 == 0 for k in layer.kernel_size)
+        ):
             raise Unfusable("it pads a convolution unevenly, or with other values than zeros")
         self.padding = layer._reversed_padding_repeated_twice[::-2]
 
@@ -54,7 +56,10 @@ class _Conv1d(_Conv):
     def forward(self, features: Tensor) -> Tensor:
         # Envs that share an input are one group with more outputs.
         groups = features.shape[1] // self.layer.in_channels * self.layer.groups
-        weight, bias = (t if t is None or len(t) == groups else t.view(groups, -1, t.shape[2]) for t in (self.weight, self.bias))
+        weight, bias = (
+            t if t is None or len(t) == groups else t.view(groups, -1, t.shape[2])
+            for t in (self.weight, self.bias)
+        )
         return run_chains(features, [features.shape[1]], [[Link(self.geometry, None, weight, bias)]])
 
 
@@ -67,7 +72,9 @@ def as_chain(module: nn.Module) -> list[Link] | None:
     if not all(type(layer) is nn.LeakyReLU and layer.negative_slope >= 0 for layer in between):
         return None
     slopes = [*(layer.negative_slope for layer in between), None]
-    return [Link(conv.geometry, slope, conv.weight, conv.bias) for conv, slope in zip(convs, slopes, strict=True)]
+    return [
+        Link(conv.geometry, slope, conv.weight, conv.bias) for conv, slope in zip(convs, slopes, strict=True)
+    ]
 
 
 class _Conv2d(_Conv):
@@ -88,7 +95,10 @@ class _Linear(StackedLayer):
             columns = features.T.reshape(envs, -1, batch)
         else:  # on a feature map the layer runs across positions, once for each channel
             columns, width = features.permute(1, 2, 0), features.shape[1] // envs
-            weight, bias = (None if t is None else t[:, None].expand(-1, width, -1, -1).flatten(0, 1) for t in (weight, bias))
+            weight, bias = (
+                None if t is None else t[:, None].expand(-1, width, -1, -1).flatten(0, 1)
+                for t in (weight, bias)
+            )
         output = torch.bmm(weight, columns) if bias is None else torch.baddbmm(bias, weight, columns)
         return output.view(-1, batch).T if features.ndim == 2 else output.permute(2, 0, 1)
 
@@ -144,7 +154,9 @@ class _StandardizeColumns(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         (normal,) = ctx.saved_tensors
         along = (gradient * normal).mean(1, keepdim=True)
-        return (gradient - gradient.mean(1, keepdim=True)).addcmul_(normal, along, value=-1).mul_(ctx.scale), None
+        return (gradient - gradient.mean(1, keepdim=True)).addcmul_(normal, along, value=-1).mul_(
+            ctx.scale
+        ), None
 
 
 def _scale_and_shift(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -155,7 +167,9 @@ def _scale_and_shift(features: Tensor, weight: Tensor, bias: Tensor | None) -> T
         lines = torch.addcmul(bias.view(-1).repeat(across), pixels.flatten(2), weight.view(-1).repeat(across))
         return lines.view(pixels.shape).permute(0, 3, 1, 2)
     channels = features.movedim(0, -1)
-    return (channels.flatten(1) * weight.view(-1, 1)).add_(bias.view(-1, 1)).view(channels.shape).movedim(-1, 0)
+    return (
+        (channels.flatten(1) * weight.view(-1, 1)).add_(bias.view(-1, 1)).view(channels.shape).movedim(-1, 0)
+    )
 
 
 class _ChannelAffine(StackedLayer):
@@ -179,7 +193,11 @@ class _Tanh(StackedLayer):
     """In float32 torch's own goes to MKL, which is several times slower than a sigmoid on AMD processors."""
 
     def forward(self, features: Tensor) -> Tensor:
-        return _FastTanh.apply(features) if features.dtype == torch.float32 and features.is_cpu else features.tanh()
+        return (
+            _FastTanh.apply(features)
+            if features.dtype == torch.float32 and features.is_cpu
+            else features.tanh()
+        )
 
 
 class _MaxPool2d(StackedLayer):
@@ -187,7 +205,14 @@ class _MaxPool2d(StackedLayer):
 
     def forward(self, features: Tensor) -> Tensor:
         layer, (batch, channels, height, width) = self.layer, features.shape
-        halves = (layer.kernel_size, layer.stride, layer.padding, layer.dilation, height % 2, width % 2) == (2, 2, 0, 1, 0, 0)
+        halves = (layer.kernel_size, layer.stride, layer.padding, layer.dilation, height % 2, width % 2) == (
+            2,
+            2,
+            0,
+            1,
+            0,
+            0,
+        )
         if features.requires_grad or not halves:
             pooled: Tensor = layer.forward(features)
             return pooled

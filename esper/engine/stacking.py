@@ -110,4 +110,9 @@ def _window(values: Tensor, part: Part, shape: Sequence[int]) -> Tensor:
     whole = values[part.offset : part.offset + part.size].view(part.shape)
     if shape == part.shape:
         return whole
-    return whole[tuple(slice((full - size) // 2, (full + size) // 2) for full, size in zip(part.shape, shape, strict=True))]
+    return whole[
+        tuple(
+            slice((full - size) // 2, (full + size) // 2)
+            for full, size in zip(part.shape, shape, strict=True)
+        )
+    ]

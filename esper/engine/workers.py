@@ -62,8 +62,6 @@ class WorkerPool:
     """An engine made of several. The calling process runs the first share of the envs itself."""
 
     def __init__(self, build: Callable[[], Engine], workers: int) -> None:
-        self._threads = torch.get_num_threads()
-        torch.set_num_threads(1)
         context = get_context("loky")  # unlike "spawn", it does not run the user's script again
         self._pipes, self._processes = [], []
         for _ in range(workers - 1):
@@ -107,17 +105,24 @@ class WorkerPool:
             process.terminate()
             process.join()
         self._pipes, self._processes = [], []
-        torch.set_num_threads(self._threads)
 
     def _everywhere(self, method: str, *arguments: Any) -> list[Any]:
         def share_of(share: slice) -> list[Any]:
-            return [value[share] if isinstance(value, Record | Tensor | list) else value for value in arguments]
+            return [
+                value[share] if isinstance(value, Record | Tensor | list) else value for value in arguments
+            ]
 
         pipes = self._pipes[: len(self._shares) - 1]
         for pipe, share in zip(pipes, self._shares[1:], strict=True):
             with suppress(ConnectionError):  # a dead worker is reported when its reply is missed
                 _send(pipe, (method, share_of(share)))
-        return [getattr(self._local, method)(*share_of(self._shares[0])), *self._replies(pipes)]
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            ours = getattr(self._local, method)(*share_of(self._shares[0]))
+        finally:
+            torch.set_num_threads(threads)
+        return [ours, *self._replies(pipes)]
 
     def _replies(self, pipes: Sequence[Connection]) -> list[Any]:
         try:

@@ -101,7 +101,9 @@ class SeedLedger(Record):
             since_measured=(self.since_measured + 1) * ~probed,
             health=1 - now.vanishing - now.exploding,
             previous_health=self.health,
-            alpha_stability=torch.where(alpha_change != 0, (variance_change / alpha_change).tanh(), self.alpha_stability),
+            alpha_stability=torch.where(
+                alpha_change != 0, (variance_change / alpha_change).tanh(), self.alpha_stability
+            ),
             blended_steps=self.blended_steps + new.blended,
             stage_steps=self.stage_steps * same_stage + 1,
             stage_gain=self.stage_gain * same_stage + (now.quality - before.quality)[:, None],

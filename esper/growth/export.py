@@ -61,7 +61,9 @@ def _program(model: nn.Module, example: Signature) -> ExportedProgram:
     model = copy.deepcopy(model).cpu().eval()
     model.register_forward_hook(_plain_output)
     # Two examples, since a size of one would be baked in.
-    args, kwargs = tree_map_only(Tensor, lambda t: t.cpu()[[0, -1]] if t.ndim else t.cpu(), (example.args, example.kwargs))
+    args, kwargs = tree_map_only(
+        Tensor, lambda t: t.cpu()[[0, -1]] if t.ndim else t.cpu(), (example.args, example.kwargs)
+    )
     shapes = ShapesCollection()
     for tensor in tree_leaves((args, kwargs)):
         if isinstance(tensor, Tensor) and tensor.ndim:
@@ -108,7 +110,9 @@ def rebuild(model: nn.Module, folder: str | Path) -> nn.Module:
     except ValidationError as error:
         raise EsperError(f"{folder / 'plan.json'} is not a growth plan: {describe(error)}") from None
     except (OSError, UnicodeError, safetensors.SafetensorError) as error:
-        raise EsperError(f"{folder} does not hold a whole plan.json and weights.safetensors: {error}") from None
+        raise EsperError(
+            f"{folder} does not hold a whole plan.json and weights.safetensors: {error}"
+        ) from None
     if stored.format > PLAN_FORMAT:
         raise EsperError(f"{folder} has format {stored.format}, from a newer Esper. Upgrade to read it.")
     grown, sites = growable_copy(model).eval(), {site.name: site for site in stored.sites}
@@ -117,7 +121,12 @@ def rebuild(model: nn.Module, folder: str | Path) -> nn.Module:
         for seed in stored.seeds:
             if seed.site not in modules.keys() & sites.keys():
                 raise unknown("module", seed.site, modules)
-            graft(grown, seed.site, Seed(sites[seed.site], find_blueprint(seed.blueprint), seed.blend).to(like), seed.alpha)
+            graft(
+                grown,
+                seed.site,
+                Seed(sites[seed.site], find_blueprint(seed.blueprint), seed.blend).to(like),
+                seed.alpha,
+            )
     try:
         grown.load_state_dict(weights)
     except RuntimeError as error:

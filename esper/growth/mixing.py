@@ -16,7 +16,9 @@ from esper.growth.sites import Kind, Mixing, Site, features_of, with_features
 Forward = Callable[[Tensor], Any]  # runs the host on a replacement for its only input
 
 
-def probe_mixing(host: nn.Module, forward: Forward, inputs: Tensor, sites: Sequence[Site], deepest: Site) -> list[Mixing]:
+def probe_mixing(
+    host: nn.Module, forward: Forward, inputs: Tensor, sites: Sequence[Site], deepest: Site
+) -> list[Mixing]:
     """`host` must be a throwaway copy.
 
     `deepest` is the last module that still has several positions: if any of the host looks ahead, it does.
@@ -35,7 +37,9 @@ def probe_mixing(host: nn.Module, forward: Forward, inputs: Tensor, sites: Seque
             for site in sites:
                 in_step = site.kind is Kind.TOKENS and site.positions == inputs.shape[1:2]
                 verdict = Mixing.FREE if free else Mixing.CAUSAL if in_step else Mixing.NONE
-                safe = verdict is not Mixing.NONE and all(probe.is_heard(x, site, end) for end, x in padded.items())
+                safe = verdict is not Mixing.NONE and all(
+                    probe.is_heard(x, site, end) for end, x in padded.items()
+                )
                 verdicts.append(verdict if safe else Mixing.NONE)
             return verdicts
     except (RuntimeError, ValueError, IndexError, AssertionError):  # the host refuses the probe's inputs
@@ -46,7 +50,9 @@ class _Probe:
     def __init__(self, host: nn.Module, forward: Forward) -> None:
         self.host, self.forward = host, forward
 
-    def run(self, inputs: Tensor, site: Site, change: Callable[[Tensor], Tensor] = torch.clone) -> tuple[Tensor, Tensor]:
+    def run(
+        self, inputs: Tensor, site: Site, change: Callable[[Tensor], Tensor] = torch.clone
+    ) -> tuple[Tensor, Tensor]:
         """The site's features, and the host's output once they have been changed."""
         seen = []
 
@@ -70,8 +76,15 @@ class _Probe:
         for own_axis in _position_axes(site):
             size = changed.shape[own_axis]
             # Unpadded convolutions shift the positions, which hides whether an output for each one looks ahead.
-            shifted = output.ndim > 2 and size < length and length % size and size != inputs.shape[own_axis % inputs.ndim]
-            if size > 1 and (shifted or not changed.narrow(own_axis, 0, max(length // 2 * size // length, 1)).any()):
+            shifted = (
+                output.ndim > 2
+                and size < length
+                and length % size
+                and size != inputs.shape[own_axis % inputs.ndim]
+            )
+            if size > 1 and (
+                shifted or not changed.narrow(own_axis, 0, max(length // 2 * size // length, 1)).any()
+            ):
                 return False
         return True
 

@@ -35,7 +35,9 @@ class Site:
     @property
     def shape(self) -> tuple[int, ...]:
         """Of one example's features."""
-        return (self.width, *self.positions) if self.kind is Kind.FEATURE_MAP else (*self.positions, self.width)
+        return (
+            (self.width, *self.positions) if self.kind is Kind.FEATURE_MAP else (*self.positions, self.width)
+        )
 
     @property
     def size(self) -> int:

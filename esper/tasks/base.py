@@ -92,7 +92,9 @@ class Task(ABC):
             trace = Trace(host, lambda model: self.objective(model, batch))
             sites = trace.named(names) if names else trace.best(slots.count)
             if len(sites) < slots.count and not slots.names and not slots.at_most:
-                raise EsperError(f"slots.count is {slots.count}, but the host has {len(sites)} sites; lower it.")
+                raise EsperError(
+                    f"slots.count is {slots.count}, but the host has {len(sites)} sites; lower it."
+                )
             return self.with_mixing(host, trace, sites)
 
     def with_mixing(self, host: nn.Module, trace: Trace, sites: list[Site]) -> list[Site]:
@@ -178,10 +180,14 @@ def load_task(config: GrowthConfig) -> Task:
     try:
         torch.empty(0, device=config.env.device)
     except (RuntimeError, AssertionError) as error:  # a build of torch without CUDA asserts
-        raise EsperError(f"env.device={config.env.device} cannot be used: {str(error).splitlines()[0]}") from None
+        raise EsperError(
+            f"env.device={config.env.device} cannot be used: {str(error).splitlines()[0]}"
+        ) from None
     try:
         loader = get_object(config.task.loader)
     except (ImportError, ValueError):
-        raise EsperError(f"task.loader={config.task.loader} cannot be imported; check its spelling.") from None
+        raise EsperError(
+            f"task.loader={config.task.loader} cannot be imported; check its spelling."
+        ) from None
     task: Task = loader(config)
     return task

@@ -27,7 +27,9 @@ _CHANNEL_AXIS = {"first": 1, "last": -1, "none": None}
 def load(config: GrowthConfig) -> Task:
     data = config.task.data
     if (data.path is None) == (not data.dataset):
-        raise EsperError("task=custom needs either task.data.path=FILE.npz or +task.data.dataset._target_=..., not both.")
+        raise EsperError(
+            "task=custom needs either task.data.path=FILE.npz or +task.data.dataset._target_=..., not both."
+        )
     examples = read_npz(data.path) if data.path else build("task.data.dataset", data.dataset)
     if not config.task.host:
         return _fit_a_host(config, *(examples if data.path else _materialize(examples)))
@@ -51,11 +53,17 @@ def read_npz(path: Path) -> tuple[np.ndarray, np.ndarray]:
     except EsperError:
         raise
     except OSError as error:
-        raise EsperError(f"Cannot read {path}: {error.strerror}. Set task.data.path to an .npz file.") from None
+        raise EsperError(
+            f"Cannot read {path}: {error.strerror}. Set task.data.path to an .npz file."
+        ) from None
     except (zipfile.BadZipFile, zlib.error, EOFError):
-        raise EsperError(f"{path} is truncated, or not an .npz file. Write it with numpy.savez(x=..., y=...).") from None
+        raise EsperError(
+            f"{path} is truncated, or not an .npz file. Write it with numpy.savez(x=..., y=...)."
+        ) from None
     except ValueError:
-        raise EsperError(f"{path} holds pickled objects, which are never loaded. Save labels with y.astype(str).") from None
+        raise EsperError(
+            f"{path} holds pickled objects, which are never loaded. Save labels with y.astype(str)."
+        ) from None
 
 
 def _materialize(dataset: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -64,13 +72,17 @@ def _materialize(dataset: Any) -> tuple[np.ndarray, np.ndarray]:
         pairs = [(np.asarray(x), np.asarray(y)) for x, y in (dataset[index] for index in range(len(dataset)))]
         return np.array([x for x, _ in pairs]), np.array([y for _, y in pairs])
     except (TypeError, ValueError) as error:
-        raise EsperError(f"task.data.dataset must give (x, y) pairs of one shape, or come with a task.host: {error}") from None
+        raise EsperError(
+            f"task.data.dataset must give (x, y) pairs of one shape, or come with a task.host: {error}"
+        ) from None
 
 
 def _split(count: int) -> tuple[Tensor, ...]:
     """Random rows for training, validation and test."""
     if count < MIN_EXAMPLES:
-        raise EsperError(f"The data {f'has {count} examples' if count else 'is empty'}; at least {MIN_EXAMPLES} are needed.")
+        raise EsperError(
+            f"The data {f'has {count} examples' if count else 'is empty'}; at least {MIN_EXAMPLES} are needed."
+        )
     held = min(count // 6, MAX_HELD_OUT)
     return torch.randperm(count, generator=generator("split")).split([count - 2 * held, held, held])
 
@@ -83,7 +95,9 @@ def _fit_a_host(config: GrowthConfig, x: np.ndarray, y: np.ndarray) -> ArrayTask
     assert isinstance(source, Columns)
     inputs: Tensor = source.tree
     if inputs.is_floating_point() and not (finite := inputs.reshape(len(x), -1).isfinite().all(1)).all():
-        raise EsperError(f"x holds NaN or infinity, first in row {int(finite.logical_not().nonzero()[0])}. Drop or fill it.")
+        raise EsperError(
+            f"x holds NaN or infinity, first in row {int(finite.logical_not().nonzero()[0])}. Drop or fill it."
+        )
     labels, codes = _encode_labels(y)
     channel_axis = _find_channels(x.shape, config.task.data.channels)
 
@@ -91,7 +105,9 @@ def _fit_a_host(config: GrowthConfig, x: np.ndarray, y: np.ndarray) -> ArrayTask
     # file, nor its pixel range, nor how it spells its labels changes the result.
     arranged = inputs[:, None] if channel_axis is None else inputs.movedim(channel_axis, 1)
     direction = torch.randn(arranged[0].numel(), dtype=torch.float64, generator=generator("order"))
-    order = torch.cat([rows.flatten(1).double() @ direction for rows in arranged.split(1024)]).argsort(stable=True)
+    order = torch.cat([rows.flatten(1).double() @ direction for rows in arranged.split(1024)]).argsort(
+        stable=True
+    )
     first_seen = np.unique(codes[order], return_index=True)[1]
     columns = torch.from_numpy(first_seen.argsort().argsort())
     data = Arrays(inputs, columns[codes])
@@ -101,17 +117,25 @@ def _fit_a_host(config: GrowthConfig, x: np.ndarray, y: np.ndarray) -> ArrayTask
 def _encode_labels(y: np.ndarray) -> tuple[list[Any], Tensor]:
     """The sorted labels, and each row's index among them."""
     if y.size != len(y):
-        raise EsperError(f"y has shape {y.shape}, but must hold one label a row. If it is one-hot, save y.argmax(1).")
+        raise EsperError(
+            f"y has shape {y.shape}, but must hold one label a row. If it is one-hot, save y.argmax(1)."
+        )
     y = y.reshape(-1)
     if y.dtype.kind == "f":
         if not np.isfinite(y).all():
-            raise EsperError(f"y holds NaN or infinity, first in row {np.argmin(np.isfinite(y))}. Drop that row.")
+            raise EsperError(
+                f"y holds NaN or infinity, first in row {np.argmin(np.isfinite(y))}. Drop that row."
+            )
         if (y != y.round()).any():
-            raise EsperError("y holds fractions, and task=custom only classifies. Use `esper.grow` with a loss.")
+            raise EsperError(
+                "y holds fractions, and task=custom only classifies. Use `esper.grow` with a loss."
+            )
         y = y.astype(np.int64)
     labels, codes = np.unique(y if y.dtype.kind in "biu" else y.astype(str), return_inverse=True)
     if not 2 <= len(labels) <= len(y) // 2:
-        raise EsperError(f"y has {len(labels)} distinct labels in {len(y)} rows, which is not a set of classes.")
+        raise EsperError(
+            f"y has {len(labels)} distinct labels in {len(y)} rows, which is not a set of classes."
+        )
     return labels.tolist(), torch.from_numpy(codes)
 
 
@@ -121,9 +145,13 @@ def _find_channels(shape: tuple[int, ...], given: str | None) -> int | None:
         given = "first" if rank == 2 else "none"  # a vector's entries are its channels
     elif given is None and rank <= 4:
         first, last = shape[1] <= MAX_CHANNELS, shape[-1] <= MAX_CHANNELS
-        given = ("first" if first else "last") if first != last else "none" if rank == 3 and not first else None
+        given = (
+            ("first" if first else "last") if first != last else "none" if rank == 3 and not first else None
+        )
     if given is None and rank <= 4:
         raise EsperError(f"The layout of x, {shape}, is ambiguous. Set task.data.channels to first or last.")
     if given is None or not 2 <= rank + (given == "none") <= 4 or 0 in shape:
-        raise EsperError(f"x has shape {shape}. Esper builds hosts for vectors, signals and images; bring a task.host.")
+        raise EsperError(
+            f"x has shape {shape}. Esper builds hosts for vectors, signals and images; bring a task.host."
+        )
     return _CHANNEL_AXIS[given]

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from esper.config import GrowthConfig
 from esper.errors import EsperError
+from esper.tasks.arrays import ArrayTask, benchmark_task
 from esper.tasks.base import Arrays
 from esper.tasks.cache import download
-from esper.tasks.arrays import ArrayTask, benchmark_task
 
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
 URL = "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion"
@@ -36,7 +36,9 @@ def load(config: GrowthConfig) -> ArrayTask:
     for image_path, label_path in (paths[:2], paths[2:]):
         images, labels = read_idx(image_path, rank=3), read_idx(label_path, rank=1)
         if len(images) != len(labels):
-            raise EsperError(f"{image_path} has {len(images)} images, but {label_path} has {len(labels)} labels.")
+            raise EsperError(
+                f"{image_path} has {len(images)} images, but {label_path} has {len(labels)} labels."
+            )
         parts.append(Arrays(images, labels.long()))
     return benchmark_task(config, *parts, channel_axis=None)
 
@@ -46,7 +48,9 @@ def _locate(folder: Path, name: str) -> Path:
     for candidate in (f"{name}.gz", name, name.replace("-idx", ".idx")):
         if (folder / candidate).is_file():
             return folder / candidate
-    raise EsperError(f"{folder / name}.gz is missing. Set task.data.path to the folder with the four IDX files.")
+    raise EsperError(
+        f"{folder / name}.gz is missing. Set task.data.path to the folder with the four IDX files."
+    )
 
 
 def _download(name: str) -> Path:
@@ -70,5 +74,7 @@ def read_idx(path: Path, rank: int) -> Tensor:
         raise EsperError(f"{path} is not an IDX file of bytes with {rank} axes. Fetch it again.")
     shape = np.frombuffer(content, ">u4", rank, 4).tolist()
     if len(content) - start != math.prod(shape) or not shape[0]:
-        raise EsperError(f"{path} is truncated or empty: it does not hold the {shape} bytes it declares. Fetch it again.")
+        raise EsperError(
+            f"{path} is truncated or empty: it does not hold the {shape} bytes it declares. Fetch it again."
+        )
     return torch.tensor(np.frombuffer(content, np.uint8, offset=start).reshape(shape))

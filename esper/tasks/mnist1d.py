@@ -5,7 +5,6 @@ import random
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import safetensors.torch
 import torch
 from torch import nn
@@ -24,7 +23,13 @@ DATA: dict[str, dict[str, Any]] = {
     "noisy": {"iid_noise_scale": 0.12},
 }
 # Kernel widths, by which of them are cut to 1.
-KERNELS = {"none": (5, 3, 3), "first": (1, 3, 3), "second": (5, 1, 3), "third": (5, 3, 1), "second_third": (5, 1, 1)}
+KERNELS = {
+    "none": (5, 3, 3),
+    "first": (1, 3, 3),
+    "second": (5, 1, 3),
+    "third": (5, 3, 1),
+    "second_third": (5, 1, 1),
+}
 TRAIN_SIZES = (4000, 500)
 UNSEEN = {("standard", "second_third"), ("shuffled", "third"), ("centred", "second"), ("noisy", "first")}
 DRAWS_PER_POOL = 2  # generating a data set takes a second, so instances share a few
@@ -50,12 +55,16 @@ class Mnist1d(IndexedTask):
     def __init__(self, config: GrowthConfig) -> None:
         super().__init__(config)
         if config.task.data.path is not None:
-            raise EsperError("mnist1d is generated and reads no task.data.path; use task=custom for your own data.")
+            raise EsperError(
+                "mnist1d is generated and reads no task.data.path; use task=custom for your own data."
+            )
         self._data: dict[tuple[str, int], Arrays] = {}
 
     def instance(self, seed: int, pool: Pool, index: int) -> Instance:
         # Each run of consecutive indices covers every type once, in its own order.
-        allowed = [number for number, variant in enumerate(VARIANTS) if pool == "held_out" or not variant.unseen]
+        allowed = [
+            number for number, variant in enumerate(VARIANTS) if pool == "held_out" or not variant.unseen
+        ]
         lap, place = divmod(index, len(allowed))
         random.Random(derive_seed(seed, pool, "types", lap)).shuffle(allowed)
         draw = derive_seed(pool, seed if pool == "held_out" else 0, lap % DRAWS_PER_POOL) % 2**32
@@ -64,7 +73,10 @@ class Mnist1d(IndexedTask):
 
     def architectures(self) -> list[Instance]:
         draw = self.instance(0, "train", 0).draw
-        return [Instance(0, VARIANTS.index(Variant("standard", cut, 4000)), draw, n) for n, cut in enumerate(KERNELS)]
+        return [
+            Instance(0, VARIANTS.index(Variant("standard", cut, 4000)), draw, n)
+            for n, cut in enumerate(KERNELS)
+        ]
 
     def is_unseen(self, instance: Instance) -> bool:
         return VARIANTS[instance.variant].unseen

@@ -57,7 +57,9 @@ class UserTask(IndexedTask):
         if next(host.parameters(), None) is None:
             raise EsperError("The model has no parameters, and so no usable site.")
         with seeded("first batch", device=self.device):
-            examples = {name: first_batch(source, name, config.env.batch_size) for name, source in sources.items()}
+            examples = {
+                name: first_batch(source, name, config.env.batch_size) for name, source in sources.items()
+            }
             self._read = BatchReader(host, examples["train"], loss)
         self.objective = self._read.objective
         self._example = self._read(examples["validation"])

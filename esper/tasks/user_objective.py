@@ -64,7 +64,10 @@ class UserLoss(_UserObjective):
         return self.function(output, targets)
 
     def totals(self, output: Any, targets: Any) -> Tensor:
-        loss, size = self.loss(output, targets).float(), len(tensors_in(targets)[0]) if tensors_in(targets) else len(targets)
+        loss, size = (
+            self.loss(output, targets).float(),
+            len(tensors_in(targets)[0]) if tensors_in(targets) else len(targets),
+        )
         return torch.stack([loss * size, torch.zeros_like(loss), torch.full_like(loss, size)])
 
 
@@ -117,9 +120,13 @@ class BatchReader:
             targets = targets.long()
 
         def place(tensor: Tensor) -> Tensor:
-            return tensor.to(self._device, torch.float32 if self._narrow and tensor.dtype == torch.float64 else None)
+            return tensor.to(
+                self._device, torch.float32 if self._narrow and tensor.dtype == torch.float64 else None
+            )
 
-        if isinstance(inputs, Tensor) and isinstance(targets, Tensor):  # the usual case, without the tree walk
+        if isinstance(inputs, Tensor) and isinstance(
+            targets, Tensor
+        ):  # the usual case, without the tree walk
             return place(inputs), place(targets)
         moved: Batch = tree_map_only(Tensor, place, (inputs, targets))
         return moved
@@ -139,14 +146,19 @@ class BatchReader:
     def _split(self, raw: Any) -> Batch:
         if isinstance(raw, Mapping):
             key = next((key for key in LABEL_KEYS if key in raw), None)
-            inputs, targets = {k: v for k, v in raw.items() if k != key}, dict(raw) if key is None else raw[key]
+            inputs, targets = (
+                {k: v for k, v in raw.items() if k != key},
+                dict(raw) if key is None else raw[key],
+            )
         elif isinstance(raw, tuple | list) and len(raw) > 1:
             key, inputs, targets = "", raw[0] if len(raw) == 2 else tuple(raw[:-1]), raw[-1]
         else:
             key, inputs = None, raw[0] if isinstance(raw, tuple | list) else raw
             targets = inputs
         if key is None and not self._has_loss:
-            raise EsperError(f"The batches have no labels. Give (x, y) pairs, a key out of {LABEL_KEYS}, or `loss`.")
+            raise EsperError(
+                f"The batches have no labels. Give (x, y) pairs, a key out of {LABEL_KEYS}, or `loss`."
+            )
         return self._arguments(inputs) if isinstance(inputs, Mapping) else inputs, targets
 
     def _arguments(self, inputs: Mapping[str, Any]) -> Any:
@@ -158,13 +170,20 @@ class BatchReader:
         if kinds <= {inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL}:
             return tensors
         # A model that wants the dict itself says so by its argument's name, or by there being several entries.
-        wants_dict = len(tensors) != 1 or next(iter(self._parameters)) in ("batch", "data", "features", "inputs")
+        wants_dict = len(tensors) != 1 or next(iter(self._parameters)) in (
+            "batch",
+            "data",
+            "features",
+            "inputs",
+        )
         return (tensors,) if wants_dict else next(iter(tensors.values()))
 
     def _infer(self, host: nn.Module, batch: Batch) -> Objective:
         targets = batch[1]
         if not isinstance(targets, Tensor):
-            raise EsperError("The labels are not numbers, so the model's head cannot produce them. Encode them as 0, 1, ...")
+            raise EsperError(
+                "The labels are not numbers, so the model's head cannot produce them. Encode them as 0, 1, ..."
+            )
         takes_labels = "labels" in self._parameters
         if takes_labels and (targets.is_floating_point() or "decoder_input_ids" in self._parameters):
             return ModelLoss()
@@ -172,7 +191,9 @@ class BatchReader:
         candidates = [
             UserClassification(logits.shape[axis], axis)
             for axis in ((1, -1) if logits.ndim > 3 else (-1, 1))
-            if logits.ndim > 1 and logits.shape[axis] > 1 and _without(logits.shape, axis) == _squeezed(targets, logits)
+            if logits.ndim > 1
+            and logits.shape[axis] > 1
+            and _without(logits.shape, axis) == _squeezed(targets, logits)
         ]
         if not candidates:
             if takes_labels:
@@ -190,7 +211,10 @@ class BatchReader:
         own = ModelLoss().forward(host, (batch[0], labels))
         if not isinstance(own, Mapping) or "loss" not in own:
             return objective
-        for option in [objective, *([UserClassification(objective.classes, shifted=True)] if labels.ndim == 2 else [])]:
+        for option in [
+            objective,
+            *([UserClassification(objective.classes, shifted=True)] if labels.ndim == 2 else []),
+        ]:
             if torch.allclose(option.loss(logits, labels), own["loss"].float(), rtol=1e-5, atol=0):
                 return option
         return ModelLoss()

@@ -1,7 +1,7 @@
 """The DataModule whose one batch an epoch is a fresh rollout."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import lightning
 
@@ -25,9 +25,12 @@ class _OneRollout:
 
 
 class RolloutDataModule(lightning.LightningDataModule):
-    def __init__(self, env: GrowthEnv, module: TamiyoModule) -> None:
+    """Several envs take turns, a rollout each."""
+
+    def __init__(self, envs: Sequence[GrowthEnv], module: TamiyoModule) -> None:
         super().__init__()
-        self.env, self.module = env, module
+        self.envs, self.module = envs, module
+        self.env = envs[0]  # that of the latest rollout
         self.step_listeners: list[Callable[[Episodes], None]] = []
 
     def train_dataloader(self) -> _OneRollout:
@@ -35,19 +38,23 @@ class RolloutDataModule(lightning.LightningDataModule):
 
     def _next_rollout(self) -> Rollout:
         if self.module.env_steps == 0:
-            self.module.absorb(self._collect(0))  # warms the normalizers up
+            for number in range(len(self.envs)):  # warms the normalizers up
+                self.module.absorb(self._collect(number))
         start = time.perf_counter()
-        rollout = self._collect(1 + self.module.current_epoch)
+        rollout = self._collect(len(self.envs) + self.module.current_epoch)
         steps = self.env.num_envs * self.env.config.env.episode_length
         self.module.metrics = {"perf/env_steps_per_s": steps / (time.perf_counter() - start)}
         return rollout
 
     def _collect(self, number: int) -> Rollout:
         """The instances follow from the rollout's number, however many ranks share them."""
-        groups = self.env.num_envs // self.env.config.env.group_size
+        env = self.env = self.envs[number % len(self.envs)]
+        groups = env.num_envs // env.config.env.group_size
         share = groups // self.module.trainer.world_size
         first = number * groups + self.module.global_rank * share
-        return collect(self.env, self.module.policy, self.env.instances("train", range(first, first + share)), self._notify)
+        return collect(
+            env, self.module.policy, env.instances("train", range(first, first + share)), self._notify
+        )
 
     def _notify(self, episodes: Episodes) -> None:
         for listener in self.step_listeners:

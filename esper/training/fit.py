@@ -1,78 +1,111 @@
-"""One run, from a validated config to its summary."""
+"""One rank's part in a run, from a validated config to the summary."""
 
 import logging
+import os
 import time
 import warnings
+from contextlib import ExitStack
 from typing import Any
 
+import torch
 from lightning import Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from rich.console import Console
 
 from esper.analysis.summary import print_summary, summarize
-from esper.callbacks.csv_emission import CsvEmission
 from esper.callbacks.rollout_metrics import RolloutMetrics
+from esper.callbacks.run_files import RunFiles
 from esper.callbacks.terminal import TerminalView
 from esper.callbacks.wandb_emission import WandbEmission
-from esper.cli import Job
-from esper.config import RunConfig, build
+from esper.cli import Interrupted, Job
+from esper.config import RunConfig, build, load_config
 from esper.controllers.base import Controller
 from esper.controllers.tamiyo import PolicyController, PolicySpec
 from esper.env.vector import GrowthEnv
 from esper.errors import EsperError
 from esper.files import write_json
-from esper.training.checkpoints import AtomicCheckpointIO, SaveEveryRollout
+from esper.reporting.page import write_report
+from esper.training.checkpoints import AtomicCheckpointIO
 from esper.training.datamodule import RolloutDataModule
 from esper.training.module import TamiyoModule
 
-CHECKPOINT = "checkpoints/last.ckpt"
 
-
-def run(config: RunConfig, job: Job) -> float:
-    """Returns the validation gain."""
-    start = time.perf_counter()
+def run_rank(config: RunConfig, job: Job) -> float:
+    """Returns the validation gain, which only rank 0 measures."""
+    start, leads = time.perf_counter(), int(os.environ.get("RANK", 0)) == 0
     callbacks = [build(f"callbacks.{name}", target) for name, target in config.callbacks.items() if target]
     # Only a new Tamiyo has anything to learn; any other controller goes straight to the summary.
     controller: Controller | None = build("controller", config.controller) if config.controller else None
-    dashboards = [callback for callback in callbacks if isinstance(callback, WandbEmission)]
+    name = "controller" if controller else "Tamiyo"
+    dashboards = [callback for callback in callbacks if isinstance(callback, WandbEmission) and leads]
     summary: dict[str, Any] = {}
     exit_code = 1
     try:
         for dashboard in dashboards:
             dashboard.open(config, job)
-        with GrowthEnv(config) as env:
-            controller = controller or _train(config, job, env, callbacks)
-            summary = summarize(env, controller, config.summary_instances)
-        summary["seconds"] = time.perf_counter() - start
+        with ExitStack() as stack:
+            envs = [stack.enter_context(GrowthEnv(each)) for each in _mixture(config)]
+            controller = controller or _train(config, job, envs, callbacks)
+            if not leads:
+                return 0.0
+            summary = summarize(envs[0], controller, config.summary_instances)
+        summary |= {"name": job.name, "seconds": time.perf_counter() - start}
         write_json(job.folder / "summary.json", summary)
+        write_report([job.folder], job.folder / "report.html")
         exit_code = 0
+    except Interrupted as interruption:
+        exit_code = interruption.exit_code
+        raise
     finally:
         for dashboard in dashboards:
             dashboard.close(exit_code, summary)
-    console = Console(markup=False, highlight=False)
-    print_summary(summary, job.choices["controller"], console)
+    console = Console(markup=False, highlight=False, emoji=False)
+    print_summary(summary, name, console)
     console.print(f"Took {summary['seconds']:.0f} s. Files are in {job.folder}", soft_wrap=True)
     gain: float = summary["validation_gain"]
     return gain
 
 
-def _train(config: RunConfig, job: Job, env: GrowthEnv, callbacks: list[Any]) -> Controller:
-    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+def _mixture(config: RunConfig) -> list[RunConfig]:
+    """An entry of `mix` sets the task, the slots and the env. All else is the run's."""
+    inherited = [f"env.{key}={getattr(config.env, key)}" for key in ("workers", "device", "group_size")]
+    inherited += [f"trainer.{key}={getattr(config.trainer, key)}" for key in ("devices", "num_nodes")]
+    entries = [load_config(*inherited, *entry.split()) for entry in config.mix]
+    return [
+        config,
+        *(config.model_copy(update={k: getattr(e, k) for k in ("task", "slots", "env")}) for e in entries),
+    ]
+
+
+def _train(config: RunConfig, job: Job, envs: list[GrowthEnv], callbacks: list[Any]) -> Controller:
+    for library in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(library).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", module="lightning")
-    module = TamiyoModule(config, PolicySpec.of(config.policy, env.setup.catalog.names))
-    sinks = [CsvEmission(job.folder / "metrics.csv"), TerminalView(), SaveEveryRollout(job.folder / CHECKPOINT)]
+    module = TamiyoModule(config, PolicySpec.of(config.policy, envs[0].setup.catalog.names))
+    files, ranks = RunFiles(job), config.trainer.devices * config.trainer.num_nodes
     try:
         trainer = Trainer(
             **config.trainer.model_dump(),
-            devices=1,
+            strategy="ddp" if ranks > 1 else "auto",
             default_root_dir=job.folder,
-            callbacks=[RolloutMetrics(), *callbacks, *sinks],
-            plugins=AtomicCheckpointIO(),
+            # In this order: each reads what those before it have added to the row of metrics.
+            callbacks=[RolloutMetrics(), *(c for c in callbacks if not isinstance(c, WandbEmission)), files]
+            + [TerminalView(files), *(c.reading(files) for c in callbacks if isinstance(c, WandbEmission))],
+            # A single process stays one, even inside a Slurm job.
+            plugins=[AtomicCheckpointIO(), *([LightningEnvironment()] if ranks == 1 else [])],
             logger=False,
+            enable_checkpointing=False,
             enable_progress_bar=False,
             enable_model_summary=False,
         )
     except (MisconfigurationException, ValueError) as error:
         raise EsperError(f"Bad config under trainer: {error}") from None
-    trainer.fit(module, datamodule=RolloutDataModule(env, module))
+    # Lightning would take SIGTERM for itself, finish the rollout and exit with status 0.
+    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+    trainer.fit(
+        module, datamodule=RolloutDataModule(envs, module), ckpt_path=config.resume, weights_only=True
+    )
+    if ranks > 1:
+        torch.distributed.destroy_process_group()
     return PolicyController(module.policy, greedy=config.policy.greedy)

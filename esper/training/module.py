@@ -25,6 +25,9 @@ class TamiyoModule(lightning.LightningModule):
         self.automatic_optimization = False
         with seeded(config.seed, "policy"):
             self.policy = Tamiyo(spec)
+        self._parts = {
+            part: list(self.policy.get_submodule(part).parameters()) for part in ("encoder", "lstm", "critic")
+        }
         self.register_buffer("env_steps", torch.tensor(0))
         # The row of the current rollout. Anything may add to it, and every sink reads it at the epoch's end.
         self.metrics: dict[str, float] = {}
@@ -56,7 +59,7 @@ class TamiyoModule(lightning.LightningModule):
     def _update(self, inputs: Inputs, old: Decision, estimates: Estimates) -> None:
         ppo, optimizer = self.config.ppo, self.optimizers()
         assert isinstance(optimizer, torch.optim.Optimizer)
-        lr = ppo.lr * (1 - self.current_epoch / self.config.trainer.max_epochs if ppo.anneal else 1)
+        lr = ppo.lr * max(1 - self.current_epoch / (ppo.anneal_rollouts or math.inf), 0)
         optimizer.param_groups[0]["lr"] = lr
         order = generator(self.config.seed, "minibatches", self.current_epoch)
         envs = len(old.action)
@@ -71,7 +74,13 @@ class TamiyoModule(lightning.LightningModule):
             loss, row = ppo_loss(new, old[episodes], value, estimates[episodes], ppo)
             optimizer.zero_grad()
             self.manual_backward(loss)
-            row["grad_norm"] = torch.nn.utils.clip_grad_norm_(self.policy.parameters(), ppo.max_grad_norm, foreach=True)
+            for part, weights in self._parts.items():
+                row[f"grad_norm_{part}"] = torch.nn.utils.get_total_norm(
+                    [w.grad for w in weights], foreach=True
+                )
+            row["grad_norm"] = torch.nn.utils.clip_grad_norm_(
+                self.policy.parameters(), ppo.max_grad_norm, foreach=True
+            )
             # Averaged first: a rank that stopped on its own would leave the others waiting.
             means = self.total(torch.stack(list(row.values()))) / self.trainer.world_size
             rows.append(dict(zip(row, means.tolist(), strict=True)))

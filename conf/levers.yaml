@@ -1,0 +1,5 @@
+defaults:
+  - run
+  - _self_
+
+instances: 32 # paired episodes for each value of each lever

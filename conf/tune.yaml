@@ -1,0 +1,6 @@
+defaults:
+  - run
+  - _self_
+
+control: fixed # or heuristic
+episodes: 5248 # at least as many as the policy trains on

@@ -1,0 +1,65 @@
+"""The tuned controls, kept as YAML so that an evaluation need not repeat the search."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from esper.analysis.search import heuristic_space, schedule_space, search
+from esper.cli import Job
+from esper.config import CONF_DIR, GrowthConfig, Section, TuneConfig, validate
+from esper.controllers.heuristic import Rules
+from esper.controllers.schedule import Planting
+from esper.env.vector import GrowthEnv
+from esper.errors import EsperError
+from esper.files import write_atomically
+
+FORMAT = 1
+SEARCH_SIZE = 16
+
+
+class Tuned(Section):
+    format: int
+    tuned_for: dict[str, Any]
+    episodes: int
+    rules: Rules | None = None
+    schedules: list[list[Planting]] | None = None  # best first
+
+
+def _setting(config: GrowthConfig) -> dict[str, Any]:
+    return {
+        "task": config.task.name,
+        "slots": config.slots.count,
+        "episode_length": config.env.episode_length,
+    }
+
+
+def tune(config: TuneConfig, job: Job) -> None:
+    with GrowthEnv(config) as env:
+        ranked, spent = search(
+            env, (schedule_space if config.control == "fixed" else heuristic_space)(env), config.episodes
+        )
+    if config.control == "fixed":
+        kept = ranked[:SEARCH_SIZE] if [] in ranked[:SEARCH_SIZE] else [*ranked[: SEARCH_SIZE - 1], []]
+        found = Tuned(format=FORMAT, tuned_for=_setting(config), episodes=spent, schedules=kept)
+    else:
+        found = Tuned(format=FORMAT, tuned_for=_setting(config), episodes=spent, rules=ranked[0])
+    text = yaml.safe_dump(
+        found.model_dump(exclude_none=True), sort_keys=False, default_flow_style=None, width=140
+    )
+    write_atomically(path := job.folder / f"{config.control}.yaml", text.encode())
+    print(f"Wrote {path}. Use it with: python -m esper.evaluate tuned={job.folder}")
+
+
+def find_tuned(config: GrowthConfig, control: str, folder: Path | None) -> Tuned | None:
+    """The file for `control` under `folder`, or else the one that ships, if it was tuned for this setting."""
+    if folder is not None and not folder.is_dir():
+        raise EsperError(f"tuned={folder} is not a folder. Give the one that esper.tune wrote to.")
+    for path in sorted((folder or CONF_DIR / "tuned").glob(f"**/{control}.yaml")):
+        try:
+            found = validate(Tuned, yaml.safe_load(path.read_bytes()))
+        except yaml.YAMLError as error:
+            raise EsperError(f"{path} is not valid YAML: {error}") from None
+        if found.tuned_for == _setting(config):
+            return found
+    return None

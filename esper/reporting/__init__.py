@@ -1,0 +1,1 @@
+"""What a run shows: metric definitions, findings and the HTML report. None of it needs torch."""

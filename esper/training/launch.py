@@ -1,0 +1,96 @@
+"""Starting a run: taking up a checkpoint, claiming the folder, and spawning a process for each rank."""
+
+import json
+import os
+import sys
+
+import torch
+from filelock import FileLock, Timeout
+from lightning.fabric.plugins.environments.lightning import find_free_network_port
+from torch.multiprocessing import ProcessExitedException, ProcessRaisedException, start_processes
+
+from esper.cli import CHECKPOINT, Interrupted, Job, stop_on_signals
+from esper.config import RunConfig, load_config, validate
+from esper.controllers.policy_files import read_checkpoint
+from esper.engine.choice import usable_cores
+from esper.errors import EsperError
+from esper.stored_config import inherit
+from esper.training.fit import run_rank
+
+# What may change when a run resumes: none of it affects what is learned.
+_FREE = ("trainer.max_epochs", "logger", "summary_instances", "env.workers", "policy.greedy")
+
+
+def run(config: RunConfig, job: Job) -> float:
+    """Returns the validation gain."""
+    config = _resumed(config, job) if config.resume else config
+    under_torchrun = "LOCAL_RANK" in os.environ
+    if config.trainer.num_nodes > 1 and not (under_torchrun or "SLURM_NTASKS" in os.environ):
+        raise EsperError(
+            "trainer.num_nodes above 1 needs a launcher on each machine: start them with torchrun."
+        )
+    ranks = config.trainer.devices * config.trainer.num_nodes
+    if under_torchrun and int(os.environ.get("WORLD_SIZE", ranks)) != ranks:
+        raise EsperError(
+            f"There are {os.environ['WORLD_SIZE']} ranks; set trainer.devices and trainer.num_nodes to match."
+        )
+    try:
+        with FileLock(job.folder / ".hydra" / f"rank-{os.environ.get('RANK', 0)}.lock", timeout=0):
+            alone = under_torchrun or config.trainer.devices == 1
+            return run_rank(config, job) if alone else _spawn_ranks(config, job)
+    except Timeout:
+        raise EsperError(f"Another run is at work in {job.folder}.") from None
+    except Interrupted:
+        if (job.folder / CHECKPOINT).exists():
+            print(f"\nStopped. To continue:\n{job.resume_command}", file=sys.stderr)
+        raise
+
+
+def _resumed(config: RunConfig, job: Job) -> RunConfig:
+    assert config.resume is not None
+    checkpoint = read_checkpoint(config.resume)
+    if "optimizer_states" not in checkpoint:
+        raise EsperError(f"{config.resume} holds only a policy. Resume from a run's {CHECKPOINT}.")
+    present, defaults = (each.model_dump(mode="json") for each in (config, load_config()))
+    merged, conflicts = inherit(
+        checkpoint["esper"]["config"], present, defaults, job.typed_keys, keep=["resume"]
+    )
+    if conflicts := [key for key in conflicts if not key.startswith(_FREE)]:
+        raise EsperError(
+            f"These settings differ from the checkpoint's: {', '.join(conflicts)}. Leave them out to resume."
+        )
+    return validate(RunConfig, merged)
+
+
+def _spawn_ranks(config: RunConfig, job: Job) -> float:
+    """Lightning's own launcher would replay the command line, and so start a sweep again in every rank."""
+    ranks = config.trainer.devices
+    arguments = (config, job, find_free_network_port(), max(usable_cores() // ranks, 1))
+    context = start_processes(_rank, arguments, nprocs=ranks, join=False)
+    try:
+        while not context.join():
+            pass
+    except (ProcessExitedException, ProcessRaisedException) as error:
+        raise EsperError(f"A rank failed, so the run has stopped: {str(error).strip()}") from None
+    finally:
+        for process in context.processes:
+            process.terminate()
+            process.join(20)
+            process.kill()
+    gain: float = json.loads((job.folder / "summary.json").read_text())["validation_gain"]
+    return gain
+
+
+def _rank(rank: int, config: RunConfig, job: Job, port: int, cores: int) -> None:
+    place = {"LOCAL_RANK": rank, "RANK": rank, "WORLD_SIZE": config.trainer.devices, "OMP_NUM_THREADS": cores}
+    os.environ.update(
+        {name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port)
+    )
+    torch.set_num_threads(cores)
+    stop_on_signals()
+    try:
+        run_rank(config, job)
+    except Interrupted as interruption:
+        sys.exit(interruption.exit_code)
+    except EsperError as error:
+        sys.exit(str(error))
