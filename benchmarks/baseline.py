@@ -15,9 +15,7 @@ from esper.growth.catalog import Catalog
 from esper.tasks.base import Instance, Task
 
 
-def train_one_host(
-    task: Task, catalog: Catalog, instance: Instance, steps: list[list[dict[str, Any]]]
-) -> float:
+def train_one_host(task: Task, catalog: Catalog, instance: Instance, steps: list[list[dict[str, Any]]]) -> float:
     """`steps[t][slot]` gives the seed there. Returns the final validation loss."""
     config = task.config
     host = task.build_host(instance).to(memory_format=torch.channels_last)  # type: ignore[call-overload]

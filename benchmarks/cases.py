@@ -49,9 +49,7 @@ _WIDE = _IMAGES.replace("noise", "wide_noise") + " env.batches_per_step=1 env.va
 CASES = {
     "mnist1d": Case("`mnist1d`, 64 envs", 10, "", 16),
     "images": Case("8 → 16 → 32 CNN, 8 envs", 3, f"{_IMAGES} env.num_envs=8", 4),
-    "images_apart": Case(
-        "the same, each env on its own data", 0, f"{_IMAGES} env.num_envs=8 env.group_size=1", 2
-    ),
+    "images_apart": Case("the same, each env on its own data", 0, f"{_IMAGES} env.num_envs=8 env.group_size=1", 2),
     "one": Case("`mnist1d`, one env", 1, "env.num_envs=1 env.group_size=1", 1),
     "one_image": Case("8 → 16 → 32 CNN, one env", 1, f"{_IMAGES} env.num_envs=1 env.group_size=1", 1),
     "wide": Case("64 → 128 → 256 CNN, 2 envs", 1, f"{_WIDE} env.num_envs=2 env.group_size=2", 2),
@@ -65,10 +63,7 @@ def schedule(config: GrowthConfig) -> FixedSchedules:
     stretch = config.env.episode_length // 25
     return FixedSchedules(
         [
-            [
-                Planting(**seed | {"step": seed["step"] * stretch, "hold": seed["hold"] * stretch})
-                for seed in seeds
-            ]
+            [Planting(**seed | {"step": seed["step"] * stretch, "hold": seed["hold"] * stretch}) for seed in seeds]
             for seeds in stored["five" if config.slots.count == 5 else "three"]
         ]
     )

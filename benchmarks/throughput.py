@@ -81,10 +81,7 @@ def time_baseline(config: RunConfig, seeds: Seeds, envs: range) -> float:
     for env in envs:
         columns = {name: values[env].tolist() for name, values in vars(seeds).items()}
         steps = [
-            [
-                {name: values[step][slot] for name, values in columns.items()}
-                for slot in range(config.slots.count)
-            ]
+            [{name: values[step][slot] for name, values in columns.items()} for slot in range(config.slots.count)]
             for step in range(config.env.episode_length)
         ]
         jobs.append((task.instance(config.seed, "train", env // config.env.group_size), steps))
@@ -99,9 +96,7 @@ def check_schedule(seeds: Seeds) -> None:
     blended, probes = ((flags.sum(2).float().mean(1)).min() for flags in (seeds.alpha > 0, seeds.probe))
     kinds = seeds.blueprint[seeds.blueprint >= 0].unique()
     if blended < 1.5 or probes < 1 or (len(seeds.alpha) >= 8 and len(kinds) < 8):
-        raise SystemExit(
-            f"The schedule ran too light: {blended:.2f} blended, {probes:.2f} probes, {len(kinds)} kinds"
-        )
+        raise SystemExit(f"The schedule ran too light: {blended:.2f} blended, {probes:.2f} probes, {len(kinds)} kinds")
 
 
 def matmul_rate(dtype: torch.dtype, device: str) -> float:
@@ -210,11 +205,7 @@ def _shares_of_a_run(overrides: tuple[str, ...]) -> dict[str, float]:
 def overhead(rounds: int, overrides: tuple[str, ...]) -> Iterator[Row]:
     with fresh_process() as process:
         shares = process.submit(_shares_of_a_run, overrides).result()
-    yield (
-        "observations, masks, policy, PPO, callbacks",
-        "under 10 %",
-        f"**{1 - shares['engine']:.1%}** of training",
-    )
+    yield ("observations, masks, policy, PPO, callbacks", "under 10 %", f"**{1 - shares['engine']:.1%}** of training")
     yield "the reward normalizer alone", "none", f"**{shares['reward']:.3%}**"
 
 
@@ -231,10 +222,7 @@ def start_up(rounds: int, overrides: tuple[str, ...]) -> Iterator[Row]:
 
 def main() -> None:
     rows: dict[str, Callable[[int, tuple[str, ...]], Iterator[Row]]] = {
-        **{
-            name: (lambda *arguments, case=case: against_baseline(case, *arguments))
-            for name, case in CASES.items()
-        },
+        **{name: (lambda *arguments, case=case: against_baseline(case, *arguments)) for name, case in CASES.items()},
         "loop": against_loop,
         "scaling": scaling,
         "overhead": overhead,

@@ -16,6 +16,7 @@ defaults:
   - debug: null
 
 seed: 0
+imports: [] # modules to import first, such as one that registers your own blueprints
 resume: null # a checkpoint to continue from, in its own run's folder
 mix: [] # more envs to train on in turn, each given by its overrides
 summary_instances: 128 # fresh instances in the closing comparison

@@ -14,7 +14,19 @@ if TYPE_CHECKING:
     from esper.growth.sites import Kind, Mixing, Site
     from esper.result import Result
 
-__all__ = ["EsperError", "GrowthEnv", "Kind", "Mixing", "Result", "Site", "grow", "load_config", "rebuild", "register_blueprint", "zeroed"]  # fmt: skip
+__all__ = [
+    "EsperError",
+    "GrowthEnv",
+    "Kind",
+    "Mixing",
+    "Result",
+    "Site",
+    "grow",
+    "load_config",
+    "rebuild",
+    "register_blueprint",
+    "zeroed",
+]
 
 # Imported on first use: every command imports this package, and `--help` should not wait for torch.
 _HOMES = {

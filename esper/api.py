@@ -62,11 +62,7 @@ def grow(
         "env.freeze_host": freeze_host,
         "task.seed_lr": seed_lr,
         "slots.count": slots if isinstance(slots, int) else None,
-        "slots.names": [slots]
-        if isinstance(slots, str)
-        else None
-        if isinstance(slots, int | None)
-        else list(slots),
+        "slots.names": [slots] if isinstance(slots, str) else None if isinstance(slots, int | None) else list(slots),
         "actions.blueprints": None if blueprints is None else list(blueprints),
         "seed": seed,
     }
@@ -85,9 +81,7 @@ def grow(
         task = UserTask(config, lambda: growable_copy(model), sources, loss)
         task.make_optimizer = optimizer or task.make_optimizer
         with GrowthEnv(config, task) as env:
-            chosen = (
-                controller_named(controller, env) if isinstance(controller, str | Path | None) else controller
-            )
+            chosen = controller_named(controller, env) if isinstance(controller, str | Path | None) else controller
             result = grow_one(env, chosen, progress)
     grown = dict(result.model.named_parameters())
     for name, parameter in model.named_parameters():  # freezing was only for the growing

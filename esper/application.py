@@ -30,15 +30,13 @@ def apply(config: ApplyConfig, job: Job) -> None:
         grown, test_quality = finish(env.episodes)
         twin, ungrown = finish(play(env.start(env.episodes.instances), NoGrowth()))
     write_json(
-        job.folder / "summary.json",
-        result.summary() | {"test_quality": test_quality, "ungrown_test_quality": ungrown},
+        job.folder / "summary.json", result.summary() | {"test_quality": test_quality, "ungrown_test_quality": ungrown}
     )
     write_json(
-        job.folder / "diagnostics.json",
-        {"format": FORMAT, "timeline": timeline(grown, twin, env.setup.catalog)},
+        job.folder / "diagnostics.json", {"format": FORMAT, "timeline": timeline(grown, twin, env.setup.catalog)}
     )
     write_report([job.folder], job.folder / "report.html")
     result.export(job.folder / "model.pt2")
-    print(
-        f"{result}\nTest {result.metric}: {test_quality:.2f}, against {ungrown:.2f} without growth\nFiles are in {job.folder}"
-    )
+    print(result)
+    print(f"Test {result.metric}: {test_quality:.2f}, against {ungrown:.2f} without growth")
+    print(f"Files are in {job.folder}")

@@ -34,9 +34,7 @@ _PLUGINS = {
 def _run_folder(resume: str | None, fresh: str) -> str:
     if int(os.environ.get("RANK", 0)) and "TORCHELASTIC_RUN_ID" in os.environ:  # only rank 0 keeps files
         return str(Path(tempfile.gettempdir(), f"esper-{os.getuid()}-rank-{os.environ['RANK']}"))
-    in_a_run = (
-        resume and Path(resume).is_file() and Path(resume).resolve().parent.name == CHECKPOINT.parent.name
-    )
+    in_a_run = resume and Path(resume).is_file() and Path(resume).resolve().parent.name == CHECKPOINT.parent.name
     return str(Path(resume).resolve().parents[1]) if resume and in_a_run else fresh
 
 
@@ -65,21 +63,14 @@ class Job:
         folder = Path(hydra.runtime.output_dir)
         results = [path.name for path in folder.iterdir() if path.name != ".hydra" and path.suffix != ".log"]
         if results and not resuming:
-            raise EsperError(
-                f"{folder} already holds {results[0]}. Choose another folder, or resume that run."
-            )
+            raise EsperError(f"{folder} already holds {results[0]}. Choose another folder, or resume that run.")
         return cls(
-            folder,
-            list(hydra.overrides.task),
-            (folder.parent if hydra.mode == RunMode.MULTIRUN else folder).name,
+            folder, list(hydra.overrides.task), (folder.parent if hydra.mode == RunMode.MULTIRUN else folder).name
         )
 
     @property
     def name(self) -> str:
-        return (
-            " ".join(override for override in self.overrides if not override.startswith("resume="))
-            or "default"
-        )
+        return " ".join(override for override in self.overrides if not override.startswith("resume=")) or "default"
 
     @property
     def typed_keys(self) -> set[str]:
@@ -101,9 +92,7 @@ class Interrupted(BaseException):
 
 def stop_on_signals() -> None:
     def stop(number: int, frame: Any) -> None:
-        signal.signal(
-            signal.SIGTERM, signal.SIG_IGN
-        )  # one shutdown at a time; a second Ctrl-C still forces it
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # one shutdown at a time; a second Ctrl-C still forces it
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         raise Interrupted(number)
 

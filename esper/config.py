@@ -165,21 +165,19 @@ class GrowthConfig(Section):
     """All that an env needs; every command extends it."""
 
     seed: NonNegativeInt
+    imports: list[str]
     task: TaskConfig
     slots: SlotsConfig
     reward: RewardConfig
     env: EnvConfig
     actions: ActionsConfig
     ppo: PPOConfig  # the env's shaping discounts by ppo.gamma
+    policy: PolicyConfig
     trainer: TrainerConfig
 
     @model_validator(mode="after")
     def _enough_sites(self) -> Self:
-        if (
-            self.task.sites is not None
-            and self.slots.names is None
-            and self.slots.count > len(self.task.sites)
-        ):
+        if self.task.sites is not None and self.slots.names is None and self.slots.count > len(self.task.sites):
             raise ValueError(
                 f"slots.count is {self.slots.count}, but the {self.task.name} host has "
                 f"{len(self.task.sites)} sites; lower it, or name modules in slots.names"
@@ -189,7 +187,6 @@ class GrowthConfig(Section):
 
 class RunConfig(GrowthConfig):
     controller: Target  # empty for a new Tamiyo
-    policy: PolicyConfig
     callbacks: dict[str, Target | None]
     logger: LoggerConfig
     summary_instances: Annotated[int, Field(ge=2)]
@@ -198,14 +195,9 @@ class RunConfig(GrowthConfig):
 
     @model_validator(mode="after")
     def _whole_groups_for_each_rank(self) -> Self:
-        ranks, groups = (
-            self.trainer.devices * self.trainer.num_nodes,
-            self.env.num_envs // self.env.group_size,
-        )
+        ranks, groups = (self.trainer.devices * self.trainer.num_nodes, self.env.num_envs // self.env.group_size)
         if groups % ranks:
-            raise ValueError(
-                f"{ranks} ranks cannot share {groups} groups of envs evenly; change env.num_envs"
-            )
+            raise ValueError(f"{ranks} ranks cannot share {groups} groups of envs evenly; change env.num_envs")
         return self
 
 
@@ -254,11 +246,7 @@ def describe(error: ValidationError) -> str:
 
 def validate(schema: type[S], raw: DictConfig | dict[str, Any]) -> S:
     try:
-        plain = (
-            OmegaConf.to_container(raw, resolve=True, throw_on_missing=True)
-            if isinstance(raw, DictConfig)
-            else raw
-        )
+        plain = OmegaConf.to_container(raw, resolve=True, throw_on_missing=True) if isinstance(raw, DictConfig) else raw
         return schema.model_validate(plain)
     except OmegaConfBaseException as error:
         raise EsperError(f"Bad config: {str(error).splitlines()[0]}") from None

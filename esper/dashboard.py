@@ -26,9 +26,7 @@ def build_workspace(entity: str, project: str) -> Any:
         return panels.LinePlot(title=name, x="env_steps", y=[name])
 
     sections = [
-        workspaces.Section(
-            name=section, panels=[panel(m.name) for m in METRICS if m.section == section], is_open=True
-        )
+        workspaces.Section(name=section, panels=[panel(m.name) for m in METRICS if m.section == section], is_open=True)
         for section in SECTIONS
     ]
     return workspaces.Workspace(entity=entity, project=project, name="Esper", sections=sections)

@@ -16,9 +16,7 @@ class Record:
         fields = {}
         for name, first in vars(records[0]).items():
             values = [getattr(record, name) for record in records]
-            fields[name] = (
-                first.combine(function, *values) if isinstance(first, Record) else function(*values)
-            )
+            fields[name] = first.combine(function, *values) if isinstance(first, Record) else function(*values)
         return cls(**fields)
 
     @classmethod

@@ -41,9 +41,7 @@ class Result:
 
     def export(self, path: str | Path) -> None:
         """Write a `.pt2` or `.onnx` file that runs without Esper, at any batch size."""
-        export.export(
-            self.model, self.example, Path(path), {"format": FORMAT, "seeds": self.seeds, **self.metadata}
-        )
+        export.export(self.model, self.example, Path(path), {"format": FORMAT, "seeds": self.seeds, **self.metadata})
 
     def save(self, folder: str | Path) -> None:
         """Write `plan.json` and `weights.safetensors`, for `esper.rebuild`."""
@@ -60,12 +58,7 @@ class Result:
             "added_params",
             "rollbacks",
         )
-        return {
-            "format": FORMAT,
-            **{name: getattr(self, name) for name in names},
-            "seeds": self.seeds,
-            **self.metadata,
-        }
+        return {"format": FORMAT, **{name: getattr(self, name) for name in names}, "seeds": self.seeds, **self.metadata}
 
     def __str__(self) -> str:
         console = Console(markup=False, highlight=False, color_system=None, emoji=False, width=110)
@@ -74,15 +67,11 @@ class Result:
             numbers = (f"{seed['alpha']:.2f}", f"{seed['contribution']:+.2f}", f"{seed['parameters']:,}")
             table.add_row(seed["site"], seed["blueprint"], seed["blend"], *numbers)
         with console.capture() as text:
-            console.print(
-                table if self.seeds else f"Nothing grew at {', '.join(site.name for site in self.sites)}."
-            )
+            console.print(table if self.seeds else f"Nothing grew at {', '.join(site.name for site in self.sites)}.")
             console.print(
                 f"Parameters: {self.host_params:,} + {self.added_params:,} ({self.added_params / self.host_params:.1%})"
             )
-            console.print(
-                f"Validation {self.metric}: {self.quality_before:.2f} before, {self.quality:.2f} after"
-            )
+            console.print(f"Validation {self.metric}: {self.quality_before:.2f} before, {self.quality:.2f} after")
             console.print(f"Validation loss: {self.loss_before:.4f} before, {self.loss:.4f} after")
             if self.rollbacks:
                 console.print(

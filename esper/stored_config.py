@@ -1,6 +1,7 @@
 """The config inside a checkpoint: storing it so that it names no code, and taking it up again."""
 
 import hashlib
+import json
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -9,13 +10,13 @@ import yaml
 from esper.config import CONF_DIR
 from esper.errors import EsperError
 
-_NAMES_CODE = ("_target_", "loader", "function")
+_NAMES_CODE = ("_target_", "loader", "function", "imports", "mix")
 _DIGEST = "digest of "
 Key = tuple[str, ...]
 
 
-def _digest(path: str) -> str:
-    return hashlib.sha256(path.encode()).hexdigest()[:12]
+def _digest(code: Any) -> str:
+    return hashlib.sha256(json.dumps(code).encode()).hexdigest()[:12]
 
 
 def inert(settings: Any) -> Any:
@@ -50,12 +51,9 @@ def inherit(
     """
     now, usual = dict(leaves(present)), dict(leaves(defaults))
     # A digest is only ever matched against import paths that Esper ships or the user has just given.
-    files = [dict(leaves(yaml.safe_load(path.read_text()) or {})) for path in CONF_DIR.glob("*/*.yaml")]
+    files = [dict(leaves(yaml.safe_load(path.read_text()) or {})) for path in CONF_DIR.glob("**/*.yaml")]
     paths = {
-        _digest(value): value
-        for source in (now, *files)
-        for key, value in source.items()
-        if key[-1] in _NAMES_CODE
+        _digest(value): value for source in (now, *files) for key, value in source.items() if key[-1] in _NAMES_CODE
     }
     names = {_DIGEST + name.strip("_"): name for name in _NAMES_CODE}
 
@@ -74,9 +72,7 @@ def inherit(
             raise EsperError(f"The checkpoint was made with a {'.'.join(key)} of your own. Pass it again.")
         else:
             merged = {
-                other: v
-                for other, v in merged.items()
-                if other[: len(key)] != key and key[: len(other)] != other
+                other: v for other, v in merged.items() if other[: len(key)] != key and key[: len(other)] != other
             }
             merged[key] = value
     added = [key for key in now if key not in usual and not _under(key, keep) and not _is_stored(stored, key)]

@@ -27,13 +27,7 @@ MAP_BLUEPRINTS = [
     "conv_light",
     "conv_heavy",
 ]
-SMALL = (
-    "env.num_envs=4",
-    "env.group_size=2",
-    "env.episode_length=10",
-    "env.batches_per_step=3",
-    "env.workers=1",
-)
+SMALL = ("env.num_envs=4", "env.group_size=2", "env.episode_length=10", "env.batches_per_step=3", "env.workers=1")
 
 
 def small_config(*overrides):
@@ -122,14 +116,10 @@ def scripted(episodes, script):
 def command(module, *arguments, cwd, **keywords):
     """Run one of Esper's commands as a user would."""
     environment = (
-        os.environ
-        | {"PYTHONPATH": str(Path(__file__).parent), "OMP_NUM_THREADS": "1"}
-        | keywords.pop("env", {})
+        os.environ | {"PYTHONPATH": str(Path(__file__).parent), "OMP_NUM_THREADS": "1"} | keywords.pop("env", {})
     )
     line = [sys.executable, "-m", f"esper.{module}", *map(str, arguments)]
-    return subprocess.run(
-        line, cwd=cwd, env=environment, capture_output=True, text=True, timeout=300, **keywords
-    )
+    return subprocess.run(line, cwd=cwd, env=environment, capture_output=True, text=True, timeout=300, **keywords)
 
 
 def read_metrics(folder):

@@ -32,14 +32,10 @@ def test_a_seed_starts_as_the_identity_and_then_lowers_the_loss(site, name, blen
     assert losses[-1] < 0.9 * losses[0]
 
 
-@pytest.mark.parametrize(
-    ("blend", "expected"), [("add", 2.5), ("multiply", 2 * (1 + 0.5 * 0.761594)), ("gate", 2.25)]
-)
+@pytest.mark.parametrize(("blend", "expected"), [("add", 2.5), ("multiply", 2 * (1 + 0.5 * 0.761594)), ("gate", 2.25)])
 def test_blends_follow_their_formulas(blend, expected):
     features, residual = torch.full((1, 16), 2.0), torch.ones(1, 16)
-    assert (features + 0.5 * BLENDS[blend](SITES[3])(features, residual))[0, 0].item() == pytest.approx(
-        expected
-    )
+    assert (features + 0.5 * BLENDS[blend](SITES[3])(features, residual))[0, 0].item() == pytest.approx(expected)
 
 
 def test_the_budget_leaves_room_for_the_blend():
@@ -50,8 +46,6 @@ def test_the_budget_leaves_room_for_the_blend():
 
 
 def test_a_blueprint_that_does_not_start_at_zero_is_refused(monkeypatch):
-    monkeypatch.setitem(
-        BLUEPRINTS, "loud", Blueprint("loud", lambda site: nn.Linear(16, 16), lambda site: True)
-    )
+    monkeypatch.setitem(BLUEPRINTS, "loud", Blueprint("loud", lambda site: nn.Linear(16, 16), lambda site: True))
     with pytest.raises(EsperError, match="Zero its last linear layer"):
         Catalog(SITES[3:], ["loud"], budget=10_000)

@@ -34,12 +34,7 @@ def test_every_controller_acts_legally_within_the_budget(name, limits):
 
 def test_the_heuristic_waits_for_a_plateau_and_rotates():
     assert not history("heuristic", "controller.min_gain=-100", "controller.patience=1")[1].active.any()
-    rules = (
-        "controller.min_gain=100",
-        "controller.patience=3",
-        "controller.start_step=5",
-        "controller.max_live=1",
-    )
+    rules = ("controller.min_gain=100", "controller.patience=3", "controller.start_step=5", "controller.max_live=1")
     _, state = history("heuristic", *rules, "controller.first_slot=1")
     assert state.live.sum(-1).max() == 1
     assert (state.stage[0] == Stage.GERMINATED).nonzero().tolist()[0] == [6, 2]

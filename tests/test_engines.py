@@ -44,9 +44,7 @@ def weights(state):
 
 @pytest.mark.parametrize("host", HOSTS)
 def test_fused_equals_loop(host):
-    (fused, fused_models), (loop, loop_models) = (
-        grown(*HOSTS[host], f"env.engine={engine}") for engine in ENGINES
-    )
+    (fused, fused_models), (loop, loop_models) = (grown(*HOSTS[host], f"env.engine={engine}") for engine in ENGINES)
     stages = Moment.stack(fused.history, 1).state.stage
     assert max(len(stages[:, step].unique()) for step in range(11)) >= 4
     assert stages.equal(Moment.stack(loop.history, 1).state.stage)
@@ -68,17 +66,13 @@ def test_envs_that_share_their_inputs_equal_the_loop(host):
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("host", ["mnist1d", "BatchNorm images"])
 def test_cuda_equals_cpu(host, engine):
-    on_gpu, on_cpu = (
-        grown(*HOSTS[host], f"env.engine={engine}", f"env.device={d}")[0] for d in ("cuda", "cpu")
-    )
+    on_gpu, on_cpu = (grown(*HOSTS[host], f"env.engine={engine}", f"env.device={d}")[0] for d in ("cuda", "cpu"))
     torch.testing.assert_close(on_gpu.losses, on_cpu.losses, atol=2e-2, rtol=0)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_bfloat16_stays_close_to_float32(engine):
-    half, full = (
-        grown(*synthetic(), f"env.engine={engine}", f"env.precision={p}")[0] for p in ("bfloat16", "float32")
-    )
+    half, full = (grown(*synthetic(), f"env.engine={engine}", f"env.precision={p}")[0] for p in ("bfloat16", "float32"))
     assert 0 < (half.losses - full.losses).abs().max() < 0.05
 
 
@@ -98,38 +92,28 @@ def register(monkeypatch, name, build):
 @pytest.mark.parametrize("host", ["mnist1d", "BatchNorm images"])
 @pytest.mark.parametrize("seed_lr", [0.01, 1e30])
 def test_a_training_seed_leaves_the_host_untouched_even_if_it_explodes(engine, host, seed_lr):
-    env = small_env(
-        *HOSTS[host], f"env.engine={engine}", f"task.seed_lr={seed_lr}", "env.host_grad_clip=0.05"
-    )
+    env = small_env(*HOSTS[host], f"env.engine={engine}", f"task.seed_lr={seed_lr}", "env.host_grad_clip=0.05")
     episodes = env.start(env.instances("train", [0, 0]))
     for slot in range(3):
-        chosen = action(
-            episodes, Op.GERMINATE, slot, blueprint="conv_light", blend=("add", "multiply", "gate")[slot]
-        )
+        chosen = action(episodes, Op.GERMINATE, slot, blueprint="conv_light", blend=("add", "multiply", "gate")[slot])
         chosen[1] = 0
         episodes.step(chosen)
     play(episodes, NoGrowth())
     assert (episodes.state.stage[0] == Stage.TRAINING).all()
     assert episodes.state.healthy[0].tolist() == [seed_lr < 1] * 3
-    torch.testing.assert_close(
-        episodes.deliver(0).state_dict(), episodes.deliver(1).state_dict(), atol=1e-6, rtol=0
-    )
+    torch.testing.assert_close(episodes.deliver(0).state_dict(), episodes.deliver(1).state_dict(), atol=1e-6, rtol=0)
 
 
 def test_a_training_seed_draws_on_its_own_random_stream(monkeypatch):
     register(
-        monkeypatch,
-        "noisy",
-        lambda site: nn.Sequential(nn.Dropout(0.5), zeroed(nn.Conv2d(site.width, site.width, 1))),
+        monkeypatch, "noisy", lambda site: nn.Sequential(nn.Dropout(0.5), zeroed(nn.Conv2d(site.width, site.width, 1)))
     )
     env = GrowthEnv(small_config(*synthetic("SyntheticDropout")))
     episodes = env.start(env.instances("train", [0, 0]))
     episodes.step(action(episodes, Op.GERMINATE, blueprint="noisy") * torch.tensor([[1], [0]]))
     play(episodes, NoGrowth())
     assert episodes.ledger.movement[0, 0] > 0
-    torch.testing.assert_close(
-        episodes.deliver(0).state_dict(), episodes.deliver(1).state_dict(), atol=0, rtol=0
-    )
+    torch.testing.assert_close(episodes.deliver(0).state_dict(), episodes.deliver(1).state_dict(), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -138,9 +122,7 @@ def test_weaker_isolation_lets_the_seed_move_the_host(engine):
     episodes = env.start(env.instances("train", [0, 0]))
     episodes.step(action(episodes, Op.GERMINATE, 2, blueprint="conv_light") * torch.tensor([[1], [0]]))
     play(episodes, NoGrowth())
-    assert (
-        episodes.deliver(0).block1.conv.weight - episodes.deliver(1).block1.conv.weight
-    ).abs().max() > 1e-3
+    assert (episodes.deliver(0).block1.conv.weight - episodes.deliver(1).block1.conv.weight).abs().max() > 1e-3
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -162,12 +144,7 @@ def test_the_counterfactual_is_that_of_the_delivered_model_and_changes_nothing(e
     plant = {"blueprint": "mixer"}
     scripted(
         episodes,
-        {
-            0: (Op.GERMINATE, 0, plant),
-            1: (Op.GERMINATE, 1, plant),
-            2: (Op.ADVANCE, 0, {}),
-            3: (Op.ADVANCE, 1, {}),
-        },
+        {0: (Op.GERMINATE, 0, plant), 1: (Op.GERMINATE, 1, plant), 2: (Op.ADVANCE, 0, {}), 3: (Op.ADVANCE, 1, {})},
     )
     model, data = episodes.deliver(0), env.setup.task.splits(None).validation
 
@@ -198,9 +175,7 @@ def test_a_host_that_cannot_be_fused_falls_to_the_loop_and_says_why(caplog):
 
 def test_a_blueprint_that_looks_across_channels_is_not_fused(monkeypatch):
     register(
-        monkeypatch,
-        "soft",
-        lambda site: nn.Sequential(nn.Softmax(1), zeroed(nn.Conv1d(site.width, site.width, 1))),
+        monkeypatch, "soft", lambda site: nn.Sequential(nn.Softmax(1), zeroed(nn.Conv1d(site.width, site.width, 1)))
     )
     with pytest.raises(EsperError, match="blueprint soft cannot be fused"):
         GrowthEnv(small_config("env.engine=fused"))

@@ -21,9 +21,7 @@ def poison(patch, env, victim, at_step):
     def train_batches(instance, step):
         spoil = (instance, step) == (victim, at_step) and not calls
         calls.extend([1] * spoil)
-        return [
-            (inputs * torch.nan if spoil else inputs, targets) for inputs, targets in read(instance, step)
-        ]
+        return [(inputs * torch.nan if spoil else inputs, targets) for inputs, targets in read(instance, step)]
 
     patch.setattr(task, "train_batches", train_batches)
 

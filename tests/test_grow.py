@@ -24,9 +24,7 @@ def grow(model, train, val, *blueprints, **options):
     """With blueprints, plants one in each slot; else leaves it to the default controller."""
     if blueprints:
         blends = ("gate", "multiply", "add")
-        seeds = [
-            Planting(step=0, slot=n, blueprint=name, blend=blends[n]) for n, name in enumerate(blueprints)
-        ]
+        seeds = [Planting(step=0, slot=n, blueprint=name, blend=blends[n]) for n, name in enumerate(blueprints)]
         options["controller"] = FixedSchedules([seeds])
     return esper.grow(model, train, val, **{"steps": 7, "batch_size": 16, "progress": False} | options)
 
@@ -57,9 +55,7 @@ def results():
 
 def five_examples(result):
     rows = torch.arange(5) % 2
-    return [t[rows] for t in result.example.args], {
-        name: t[rows] for name, t in result.example.kwargs.items()
-    }
+    return [t[rows] for t in result.example.args], {name: t[rows] for name, t in result.example.kwargs.items()}
 
 
 def output_of(model, args, kwargs):
@@ -88,8 +84,7 @@ def test_exports_run_without_esper_at_another_batch_size(results, tmp_path):
         result = results(build)[1]
         result.export(tmp_path / f"{build.__name__}.pt2")
         torch.save(
-            (five_examples(result), output_of(result.model, *five_examples(result))),
-            tmp_path / f"{build.__name__}.io",
+            (five_examples(result), output_of(result.model, *five_examples(result))), tmp_path / f"{build.__name__}.io"
         )
     script = """if True:
         import pathlib, sys, torch
@@ -113,12 +108,8 @@ def test_onnx_exports_match(build, results, tmp_path):
     result.export(tmp_path / "grown.onnx")
     args, kwargs = five_examples(result)
     session = onnxruntime.InferenceSession(tmp_path / "grown.onnx")
-    feed = {
-        port.name: t.numpy() for port, t in zip(session.get_inputs(), [*args, *kwargs.values()], strict=True)
-    }
-    np.testing.assert_allclose(
-        session.run(None, feed)[0], output_of(result.model, args, kwargs), atol=1e-4, rtol=0
-    )
+    feed = {port.name: t.numpy() for port, t in zip(session.get_inputs(), [*args, *kwargs.values()], strict=True)}
+    np.testing.assert_allclose(session.run(None, feed)[0], output_of(result.model, args, kwargs), atol=1e-4, rtol=0)
     assert json.loads(session.get_modelmeta().custom_metadata_map["esper"])["seeds"] == result.seeds
 
 
@@ -136,11 +127,9 @@ def test_the_reported_quality_is_that_of_the_model(results):
 
 def test_the_callers_model_and_rngs_are_left_alone():
     model, train, val = encoder()
-    states = lambda: (random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist())  # noqa: E731, NPY002
+    states = lambda: (random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist())  # noqa: NPY002
     weights, before = copy.deepcopy(model.state_dict()), states()
-    first, second = (
-        grow(model, DataLoader(TensorDataset(*train), 16, shuffle=True), val, "lora") for _ in range(2)
-    )
+    first, second = (grow(model, DataLoader(TensorDataset(*train), 16, shuffle=True), val, "lora") for _ in range(2))
     assert states() == before and first.loss == second.loss
     torch.testing.assert_close(model.state_dict(), weights, atol=0, rtol=0)
     assert model.training and not any(module._forward_hooks for module in model.modules())
@@ -150,12 +139,7 @@ def test_with_no_seed_growing_is_plain_training():
     model, train, val = mlp()
     loader = DataLoader(TensorDataset(*train), 32)
     result = grow(
-        model,
-        loader,
-        val,
-        controller="none",
-        steps=3,
-        optimizer=lambda p: torch.optim.SGD(p, 0.1, momentum=0.9),
+        model, loader, val, controller="none", steps=3, optimizer=lambda p: torch.optim.SGD(p, 0.1, momentum=0.9)
     )
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
     for x, y in [*loader] * 3:
@@ -169,10 +153,7 @@ def test_a_frozen_host_keeps_its_weights_and_statistics_and_can_be_trained_furth
     model, train, val = mlp()
     result = grow(model, train, val, "mlp", "mlp", freeze_host=True, seed_lr=0.02)
     torch.testing.assert_close(
-        {key: result.model.state_dict()[key] for key in model.state_dict()},
-        dict(model.state_dict()),
-        atol=0,
-        rtol=0,
+        {key: result.model.state_dict()[key] for key in model.state_dict()}, dict(model.state_dict()), atol=0, rtol=0
     )
     assert result.loss < 0.7 * result.loss_before
     result.model.train()(train[0]).sum().backward()
@@ -183,8 +164,7 @@ def test_a_frozen_host_keeps_its_weights_and_statistics_and_can_be_trained_furth
 @pytest.mark.parametrize("budget", [0, 150, 700])
 def test_the_parameter_budget_is_hard(budget):
     added = [
-        grow(*mlp(), controller="random", param_budget=budget, steps=12, seed=seed).added_params
-        for seed in range(3)
+        grow(*mlp(), controller="random", param_budget=budget, steps=12, seed=seed).added_params for seed in range(3)
     ]
     assert max(added) <= budget and (max(added) > 0) == (budget > 0)
 
@@ -201,26 +181,17 @@ class Pair(nn.Module):
 
 def test_tuples_dict_batches_and_a_loss_of_ones_own():
     series = torch.randn(64, 6, 4, dtype=torch.float64)
-    data = {
-        "series": series,
-        "offset": torch.ones(64),
-        "id": torch.arange(64),
-        "y": series.sum((1, 2)).numpy(),
-    }
-    result = grow(
-        Pair(), data, data, "mlp", slots="rnn", loss=lambda output, y: F.mse_loss(output[0], y) - 100
-    )
+    data = {"series": series, "offset": torch.ones(64), "id": torch.arange(64), "y": series.sum((1, 2)).numpy()}
+    result = grow(Pair(), data, data, "mlp", slots="rnn", loss=lambda output, y: F.mse_loss(output[0], y) - 100)
     loss = F.mse_loss(result.model(series.float(), data["offset"])[0], series.sum((1, 2))).item() - 100
     assert result.loss == pytest.approx(loss, abs=1e-3) and result.added_params
-    assert result.quality == pytest.approx(
-        100 * (result.loss_before - loss) / abs(result.loss_before), abs=1e-3
-    )
+    assert result.quality == pytest.approx(100 * (result.loss_before - loss) / abs(result.loss_before), abs=1e-3)
 
 
 class CausalConv(nn.Module):
     def __init__(self, padded):
         super().__init__()
-        pad = lambda: nn.ConstantPad1d((2 * padded, 0), 0)  # noqa: E731
+        pad = lambda: nn.ConstantPad1d((2 * padded, 0), 0)
         self.body = nn.Sequential(pad(), nn.Conv1d(1, 8, 3), nn.ReLU(), pad(), nn.Conv1d(8, 8, 3), nn.ReLU())
         self.head = nn.Conv1d(8, 1, 1)
 
@@ -231,9 +202,7 @@ class CausalConv(nn.Module):
 def test_no_seed_lets_a_causal_host_see_the_future(results):
     assert "free" not in {site.mixing for site in results(gpt2)[1].sites}
     tokens = counting()[:2]
-    before, after = (
-        results(gpt2)[1].model(t).logits for t in (tokens, tokens.index_fill(1, torch.tensor([8]), 5))
-    )
+    before, after = (results(gpt2)[1].model(t).logits for t in (tokens, tokens.index_fill(1, torch.tensor([8]), 5)))
     assert before[:, :8].equal(after[:, :8]) and not before[:, 8:].equal(after[:, 8:])
 
     assert "free" not in {site.mixing for site in grow(*encoder(causal=True), steps=1).sites}
@@ -241,9 +210,7 @@ def test_no_seed_lets_a_causal_host_see_the_future(results):
     for padded in (True, False):
         data = (signal, signal[..., 0 if padded else 4 :])
         result = grow(CausalConv(padded), data, data, "conv_heavy", "conv_light", loss=F.mse_loss)
-        assert not torch.autograd.functional.jacobian(lambda x: result.model(x)[0, 0, -2], signal[:1])[
-            ..., -1
-        ].any()  # noqa: B023
+        assert not torch.autograd.functional.jacobian(lambda x: result.model(x)[0, 0, -2], signal[:1])[..., -1].any()
 
 
 @pytest.mark.parametrize("pad", [0, 1, 31])
@@ -252,9 +219,7 @@ def test_no_seed_lets_padding_change_the_result(pad):
     result = grow(model, train, val, controller="random", steps=14)
     assert {site.mixing for site in result.sites} == {"none"}
     tokens = counting()[:2, :8]
-    torch.testing.assert_close(
-        output_of(result.model, [F.pad(tokens, (0, 4), value=pad)], {}), result.model(tokens)
-    )
+    torch.testing.assert_close(output_of(result.model, [F.pad(tokens, (0, 4), value=pad)], {}), result.model(tokens))
 
 
 def test_mixing_is_offered_where_it_is_safe_and_survives_a_new_input_size(results):
@@ -270,9 +235,7 @@ def test_slots_by_pattern():
 
 
 def test_a_registered_blueprint_is_usable_by_every_controller(monkeypatch, tmp_path):
-    monkeypatch.setitem(
-        BLUEPRINTS, "mine", BLUEPRINTS["lora"].__class__("mine", lambda site: None, lambda site: False)
-    )
+    monkeypatch.setitem(BLUEPRINTS, "mine", BLUEPRINTS["lora"].__class__("mine", lambda site: None, lambda site: False))
 
     @esper.register_blueprint("mine", fits=lambda site: site.kind == "vector")
     def mine(site):
@@ -283,10 +246,8 @@ def test_a_registered_blueprint_is_usable_by_every_controller(monkeypatch, tmp_p
         monkeypatch.setitem(
             BLUEPRINTS,
             "mine",
-            BLUEPRINTS["mine"].__class__(
-                "mine", lambda site: seen.append(1) or mine(site), BLUEPRINTS["mine"].fits
-            ),
-        )  # noqa: B023
+            BLUEPRINTS["mine"].__class__("mine", lambda site: seen.append(1) or mine(site), BLUEPRINTS["mine"].fits),
+        )
         grow(*mlp(), controller=controller, blueprints=["mine"], steps=16)
         assert len(seen) > 2  # the catalog builds one for each of the two sites
     with pytest.raises(esper.EsperError, match="built-in"):
@@ -361,14 +322,17 @@ X, Y = blobs(64)
         ({"train": X}, "no labels"),
         ({"train": (X.to(torch.uint8), Y)}, "fails on a batch of torch.uint8"),
         ({"model": nn.Linear(12, 3)}, "no usable site"),
-        ({"model": Encoder(), "train": encoder()[1], "val": encoder()[1], "slots": ["encoder.layer.1"]}, "nearest are: encoder.layers.1"),
+        (
+            {"model": Encoder(), "train": encoder()[1], "val": encoder()[1], "slots": ["encoder.layer.1"]},
+            "nearest are: encoder.layers.1",
+        ),
         ({"loss": lambda output, y: F.cross_entropy(output, y, reduction="none")}, "scalar"),
         ({"optimizer": torch.optim.SGD([X], 0.1)}, "pass a function"),
         ({"controller": "heuristik"}, "heuristic"),
         ({"blueprints": ["conv_heavy"]}, "None of the blueprints"),
         ({"steps": 0}, "episode_length=0"),
     ],
-)  # fmt: skip
+)
 def test_bad_input_is_named(change, message):
     with pytest.raises(esper.EsperError, match=message):
         grow(**{"model": mlp()[0], "train": (X, Y), "val": (X, Y)} | change)

@@ -28,7 +28,13 @@ MOVES = {
     S.EMBARGOED: {S.EMBARGOED, S.RESETTING},
     S.RESETTING: {S.DORMANT},
 }
-EFFECT = {Op.GERMINATE: {S.GERMINATED}, Op.ADVANCE: {S.BLENDING}, Op.SET_ALPHA_TARGET: {S.BLENDING}, Op.FOSSILIZE: {S.FOSSILIZED}, Op.PRUNE: {S.PRUNED, S.BLENDING}}  # fmt: skip
+EFFECT = {
+    Op.GERMINATE: {S.GERMINATED},
+    Op.ADVANCE: {S.BLENDING},
+    Op.SET_ALPHA_TARGET: {S.BLENDING},
+    Op.FOSSILIZE: {S.FOSSILIZED},
+    Op.PRUNE: {S.PRUNED, S.BLENDING},
+}
 
 
 def masks_of(state, heads=CONFIG.actions):
@@ -48,16 +54,7 @@ def walk(actions):
 
 def test_a_seed_blends_in_is_retargeted_fades_out_and_frees_its_slot():
     wait, to_one, to_half = [Op.WAIT], [0, 0, 0, 0, 0, 2], [0, 0, 0, 0, 0, 0]
-    actions = [
-        [Op.GERMINATE],
-        wait,
-        [Op.ADVANCE, *to_one],
-        wait,
-        wait,
-        [Op.SET_ALPHA_TARGET, *to_half],
-        wait,
-        wait,
-    ]
+    actions = [[Op.GERMINATE], wait, [Op.ADVANCE, *to_one], wait, wait, [Op.SET_ALPHA_TARGET, *to_half], wait, wait]
     assert walk([*actions, [Op.PRUNE], *[wait] * 6]) == [
         (S.GERMINATED, 0), (S.TRAINING, 0), (S.BLENDING, 0.333), (S.BLENDING, 0.667), (S.HOLDING, 1),
         (S.BLENDING, 0.833), (S.BLENDING, 0.667), (S.HOLDING, 0.5), (S.BLENDING, 0.333), (S.BLENDING, 0.167),
@@ -65,11 +62,7 @@ def test_a_seed_blends_in_is_retargeted_fades_out_and_frees_its_slot():
     ]  # fmt: skip
 
 
-@given(
-    st.integers(0, 2**31),
-    st.sampled_from(list(RAMPS)),
-    st.sampled_from([{}, {"tempo": 3}, {"alpha_target": 1}]),
-)
+@given(st.integers(0, 2**31), st.sampled_from(list(RAMPS)), st.sampled_from([{}, {"tempo": 3}, {"alpha_target": 1}]))
 def test_any_legal_sequence_succeeds_and_keeps_the_invariants(seed, ramp, fixed):
     draw = torch.Generator().manual_seed(seed)
     state, heads = SlotState.empty(16, 3), CONFIG.actions.model_copy(update=fixed)
@@ -87,15 +80,10 @@ def test_any_legal_sequence_succeeds_and_keeps_the_invariants(seed, ramp, fixed)
         assert new.blended.equal(torch.isin(new.stage, torch.tensor([S.BLENDING, S.HOLDING, S.FOSSILIZED])))
         assert new.active.equal(new.blueprint >= 0)
         assert (new.alpha == state.alpha)[new.stage == S.FOSSILIZED].all()
-        assert not (
-            state.unstable & ~new.fading & (new.stage == S.BLENDING) & (new.age == 1) & (new.tempo == 3)
-        ).any()
+        assert not (state.unstable & ~new.fading & (new.stage == S.BLENDING) & (new.age == 1) & (new.tempo == 3)).any()
         coin = torch.rand(3, 16, 3, generator=draw)
         state = replace(
-            new,
-            healthy=new.active & (coin[0] < 0.8),
-            unstable=new.active & (coin[1] < 0.3),
-            measured=new.blended,
+            new, healthy=new.active & (coin[0] < 0.8), unstable=new.active & (coin[1] < 0.3), measured=new.blended
         )
 
 

@@ -52,9 +52,7 @@ def test_every_feature_varies_and_receives_gradient(policy_and_rollout):
     (decision.log_prob.sum() + value.sum()).backward()
     for group, names in FEATURES.items():
         values = getattr(seen, group)
-        for name, column, gradient in zip(
-            names, values.flatten(0, -2).T, values.grad.flatten(0, -2).T, strict=True
-        ):
+        for name, column, gradient in zip(names, values.flatten(0, -2).T, values.grad.flatten(0, -2).T, strict=True):
             if not name.startswith("kind_"):
                 assert (column.std() == 0) == (name in CONSTANT), name
             assert gradient.abs().sum() > 0, name
@@ -65,10 +63,7 @@ def test_inactive_slots_are_zero_before_and_after_normalizing(policy_and_rollout
     policy.learn_scales(rollout.observation)
     inactive = ~rollout.history.state.active[:, :-1]
     assert inactive.equal(rollout.observation.blueprint == -1) and inactive.any()
-    assert (
-        not rollout.observation.slots[inactive].any()
-        and not policy.read(rollout.observation).slots[inactive].any()
-    )
+    assert not rollout.observation.slots[inactive].any() and not policy.read(rollout.observation).slots[inactive].any()
     assert rollout.observation.sites[inactive].any(-1).all()
 
 
@@ -95,9 +90,7 @@ def test_features_follow_their_formulas():
     assert slot["counterfactual_fresh"] == pytest.approx(0.995**2)
     assert slot["seed_params"] == pytest.approx(272 / 538)
     assert (slot["blend_duration"], slot["epochs_in_stage_norm"]) == pytest.approx((0.5, 0.2))
-    assert slot["alpha_contribution_corr"] == pytest.approx(
-        np.corrcoef([1, 2, 3], contributions[2:5])[0, 1], abs=1e-4
-    )
+    assert slot["alpha_contribution_corr"] == pytest.approx(np.corrcoef([1, 2, 3], contributions[2:5])[0, 1], abs=1e-4)
 
 
 def test_sensors_against_known_answers():
@@ -128,18 +121,13 @@ def test_the_gymnasium_api():
 
     illegal = env.step(action(env.episodes, Op.FOSSILIZE).numpy())[0]["features"][0]
     assert (
-        illegal[BASE_FEATURES.index("last_action_success")] == 0
-        and illegal[BASE_FEATURES.index("last_op_wait")] == 1
+        illegal[BASE_FEATURES.index("last_action_success")] == 0 and illegal[BASE_FEATURES.index("last_op_wait")] == 1
     )
     env.action_space.seed(0)
     ends = [env.step(env.action_space.sample())[2].all() for _ in range(9)]
     assert ends == [False] * 8 + [True]
     after, reward, terminated, *_ = env.step(env.action_space.sample())
-    assert (
-        not reward.any()
-        and not terminated.any()
-        and not np.array_equal(after["features"], observation["features"])
-    )
+    assert not reward.any() and not terminated.any() and not np.array_equal(after["features"], observation["features"])
     assert np.array_equal(env.reset(seed=3)[0]["features"], observation["features"])
 
 

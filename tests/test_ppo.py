@@ -33,9 +33,7 @@ def collected():
 
 
 def test_gae_against_hand_worked_values():
-    estimates = estimate_advantages(
-        torch.tensor([[1.0, 0, 2]]), torch.tensor([[0.5, 1, 4]]), gamma=0.5, gae_lambda=0.5
-    )
+    estimates = estimate_advantages(torch.tensor([[1.0, 0, 2]]), torch.tensor([[0.5, 1, 4]]), gamma=0.5, gae_lambda=0.5)
     # The last error is 2 - 4: nothing is bootstrapped past the horizon.
     assert estimates.td_error.tolist() == [[1, 1, -2]]
     assert estimates.advantage.tolist() == [[1.125, 0.5, -2]]
@@ -60,9 +58,7 @@ def test_nothing_leaks_from_one_episode_into_the_next(collected):
 
     inputs = policy.read(rollout.observation)
     changed = replace(inputs, base=inputs.base + torch.tensor([1.0, 0, 0, 0])[:, None, None])
-    before, after = (
-        policy(each, replayed(rollout.decision.action))[0].log_prob for each in (inputs, changed)
-    )
+    before, after = (policy(each, replayed(rollout.decision.action))[0].log_prob for each in (inputs, changed))
     assert before[1:].equal(after[1:]) and not before[0].equal(after[0])
 
 
@@ -76,12 +72,8 @@ def test_only_heads_that_mattered_enter_the_ratio(collected):
 @given(st.integers(0, 10**6), st.sampled_from([1.0, 1e4, 1e30]))
 def test_extreme_logits_stay_finite_and_never_pick_an_illegal_action(collected, seed, scale):
     masks, draw = collected[2].observation.masks, torch.Generator().manual_seed(seed)
-    logits = Logits(
-        *((scale * torch.randn(m.shape, generator=draw)).requires_grad_() for m in vars(masks).values())
-    )
-    noise = (
-        torch.randint(3, (*masks.op.shape[:2], len(HEADS)), generator=draw) / 2
-    )  # 0 and 1 are the edge cases
+    logits = Logits(*((scale * torch.randn(m.shape, generator=draw)).requires_grad_() for m in vars(masks).values()))
+    noise = torch.randint(3, (*masks.op.shape[:2], len(HEADS)), generator=draw) / 2  # 0 and 1 are the edge cases
     decision = decide(logits, masks, sampled(noise))
     assert masks.combine(lambda mask: mask.flatten(0, 1), masks).allows(decision.action.flatten(0, 1)).all()
     (decision.log_prob.sum() + decision.entropy.sum()).backward()
@@ -93,9 +85,7 @@ def test_an_illegal_op_has_probability_zero_and_a_uniform_head_has_entropy_one(c
     masks = collected[2].observation.masks[:1, 0]
     flat = Logits(*(torch.zeros(mask.shape) for mask in vars(masks).values()))
     seen = []
-    decision = decide(
-        flat, masks, lambda log_probs, heads: seen.append(log_probs.exp()) or log_probs.argmax(-1)
-    )
+    decision = decide(flat, masks, lambda log_probs, heads: seen.append(log_probs.exp()) or log_probs.argmax(-1))
     assert seen[0].flatten().tolist() == [0.5, 0.5, 0, 0, 0, 0]
     assert decision.entropy[0, 0].item() == pytest.approx(1)
 

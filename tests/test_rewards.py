@@ -17,9 +17,7 @@ PLANT = {"blueprint": "conv_light"}
 BLEND_IN = {0: (Op.GERMINATE, 1, PLANT), 2: (Op.ADVANCE, 1, {})}
 EXPLOITS = {
     "wait in HOLDING": BLEND_IN,
-    "churn": {
-        t: (op, 0, PLANT) for start in (0, 7, 14) for t, op in ((start, Op.GERMINATE), (start + 2, Op.PRUNE))
-    },
+    "churn": {t: (op, 0, PLANT) for start in (0, 7, 14) for t, op in ((start, Op.GERMINATE), (start + 2, Op.PRUNE))},
     "retarget": BLEND_IN
     | {t: (Op.SET_ALPHA_TARGET, 1, {"alpha_target": (0.5, 1)[t % 2 == 0]}) for t in (5, 8, 11, 14)},
     "fossilize a useless seed": {
@@ -71,9 +69,7 @@ def test_an_exploiter_gets_only_what_its_final_score_earns(exploit, name):
 
 def test_each_op_is_credited_with_its_own_slots_contribution():
     env = small_env("env.episode_length=16", "env.batches_per_step=12")
-    episodes = env.start(
-        env.setup.task.architectures()[-1:]
-    )  # with two kernels cut, a late convolution is worth a lot
+    episodes = env.start(env.setup.task.architectures()[-1:])  # with two kernels cut, a late convolution is worth a lot
     step, early, late = episodes.engine.step, 0, 2
 
     def with_the_early_seed_stalled(seeds, *arguments):

@@ -34,15 +34,11 @@ def test_every_config_composes(option):
 
 
 def test_a_sweep_gives_a_folder_and_an_offline_wandb_run_for_each_job(tmp_path):
-    result = command(
-        "run", "-m", "slots=one,three", "reward=contribution,sparse", "debug=smoke", cwd=tmp_path
-    )
+    result = command("run", "-m", "slots=one,three", "reward=contribution,sparse", "debug=smoke", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["outputs"]
     jobs = [path.parent for path in tmp_path.glob("outputs/*/*/summary.json")]
-    assert (
-        len(jobs) == len({path.name for job in jobs for path in job.glob("wandb/offline-run-*/*.wandb")}) == 4
-    )
+    assert len(jobs) == len({path.name for job in jobs for path in job.glob("wandb/offline-run-*/*.wandb")}) == 4
     assert result.stdout.count("no growth") == 4 and str(jobs[0]) in result.stdout
 
 
@@ -50,16 +46,10 @@ def test_a_run_writes_its_metrics_summary_and_checkpoint(tmp_path):
     gain = run_here(tmp_path, "trainer.max_epochs=3")
     rows = read_metrics(tmp_path)
     assert [row["env_steps"] for row in rows] == [64, 96, 128]  # the warm-up counts
-    assert all(
-        row["ppo/first_kl"] < 1e-6 < row["ppo/grad_norm"] for row in rows
-    )  # no rollout came from a stale policy
-    assert {
-        "value/bellman_error",
-        "entropy/op",
-        "episode/score",
-        "episode/gain",
-        "perf/env_steps_per_s",
-    } <= rows[0].keys()
+    assert all(row["ppo/first_kl"] < 1e-6 < row["ppo/grad_norm"] for row in rows)  # no rollout came from a stale policy
+    assert {"value/bellman_error", "entropy/op", "episode/score", "episode/gain", "perf/env_steps_per_s"} <= rows[
+        0
+    ].keys()
     assert json.loads((tmp_path / "summary.json").read_text())["validation_gain"] == gain
     checkpoint = tmp_path / "checkpoints" / "last.ckpt"
     assert load_policy(checkpoint).normalizers["base"].count == 128

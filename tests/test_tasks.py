@@ -20,8 +20,7 @@ from esper.tasks.mnist1d import VARIANTS
 def test_the_mnist1d_family_keeps_eight_types_for_the_held_out_pool():
     task = small_env().setup.task
     pools = {
-        pool: [task.instance(0, pool, index) for index in range(160)]
-        for pool in ("train", "validation", "held_out")
+        pool: [task.instance(0, pool, index) for index in range(160)] for pool in ("train", "validation", "held_out")
     }
     assert [len({i.variant for i in instances}) for instances in pools.values()] == [32, 32, 40]
     assert not any(task.is_unseen(instance) for instance in pools["train"] + pools["validation"])
@@ -32,7 +31,7 @@ def test_the_mnist1d_family_keeps_eight_types_for_the_held_out_pool():
 
 def test_generating_mnist1d_leaves_the_global_rngs_alone(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    states = lambda: (random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist())  # noqa: E731, NPY002
+    states = lambda: (random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist())  # noqa: NPY002
     before = states()
     splits = load_task(small_config()).splits(Instance(0, variant=1, draw=7))
     assert states() == before
@@ -44,9 +43,7 @@ def test_minibatches_cover_the_training_set_before_repeating():
     task = load_task(small_config("env.batch_size=50", "env.batches_per_step=5"))
     instance = Instance(1, variant=1, draw=task.architectures()[0].draw)
     seen = torch.cat([inputs for step in range(4) for inputs, _ in task.train_batches(instance, step)])
-    assert len(seen[:500].unique(dim=0)) == len(seen[500:].unique(dim=0)) == 500 and not seen[:500].equal(
-        seen[500:]
-    )
+    assert len(seen[:500].unique(dim=0)) == len(seen[500:].unique(dim=0)) == 500 and not seen[:500].equal(seen[500:])
 
 
 @pytest.fixture
@@ -107,9 +104,7 @@ def test_the_download_is_checked_and_cached(idx_folder, tmp_path, monkeypatch):
         fashion()
     assert not list((tmp_path / "cache").rglob("*.gz"))
 
-    digests = {
-        p.stem: hashlib.sha256(gzip.decompress(p.read_bytes())).hexdigest() for p in idx_folder.iterdir()
-    }
+    digests = {p.stem: hashlib.sha256(gzip.decompress(p.read_bytes())).hexdigest() for p in idx_folder.iterdir()}
     monkeypatch.setattr(fashion_mnist, "SHA256", {name: digests[name] for name in fashion_mnist.SHA256})
     assert fashion().test.inputs.equal(fashion(idx_folder).test.inputs)
     server.shutdown()

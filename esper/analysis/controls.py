@@ -27,11 +27,7 @@ class Tuned(Section):
 
 
 def _setting(config: GrowthConfig) -> dict[str, Any]:
-    return {
-        "task": config.task.name,
-        "slots": config.slots.count,
-        "episode_length": config.env.episode_length,
-    }
+    return {"task": config.task.name, "slots": config.slots.count, "episode_length": config.env.episode_length}
 
 
 def tune(config: TuneConfig, job: Job) -> None:
@@ -44,9 +40,7 @@ def tune(config: TuneConfig, job: Job) -> None:
         found = Tuned(format=FORMAT, tuned_for=_setting(config), episodes=spent, schedules=kept)
     else:
         found = Tuned(format=FORMAT, tuned_for=_setting(config), episodes=spent, rules=ranked[0])
-    text = yaml.safe_dump(
-        found.model_dump(exclude_none=True), sort_keys=False, default_flow_style=None, width=140
-    )
+    text = yaml.safe_dump(found.model_dump(exclude_none=True), sort_keys=False, default_flow_style=None, width=140)
     write_atomically(path := job.folder / f"{config.control}.yaml", text.encode())
     print(f"Wrote {path}. Use it with: python -m esper.evaluate tuned={job.folder}")
 

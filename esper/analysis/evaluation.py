@@ -95,14 +95,9 @@ def _compare(config: EvaluateConfig, arena: _Arena, checkpoints: Sequence[Path])
     if heuristic and (rules := heuristic.rules):
         controls["heuristic"] = lambda: [arena.play(Heuristics([rules]))[0]]
     elif "heuristic" in config.controls:
-        log.warning(
-            "The heuristic is untuned for this setting. Run esper.tune control=heuristic, and pass tuned=DIR."
-        )
+        log.warning("The heuristic is untuned for this setting. Run esper.tune control=heuristic, and pass tuned=DIR.")
     if fixed and (schedules := fixed.schedules):
-        controls |= {
-            "fixed": lambda: [arena.schedule(schedules[0])],
-            "search": lambda: [arena.best_of(schedules)],
-        }
+        controls |= {"fixed": lambda: [arena.schedule(schedules[0])], "search": lambda: [arena.best_of(schedules)]}
 
     results = {"policy": Played.stack([outcomes for outcomes, _ in played], 0)}
     for key in config.controls:
@@ -110,9 +105,7 @@ def _compare(config: EvaluateConfig, arena: _Arena, checkpoints: Sequence[Path])
             log.info("Running %s.", key)
             results[key] = Played.stack(controls[key](), 0)
         else:
-            log.warning(
-                "Leaving out %s: nothing is tuned for this setting. Run esper.tune, and pass tuned=DIR.", key
-            )
+            log.warning("Leaving out %s: nothing is tuned for this setting. Run esper.tune, and pass tuned=DIR.", key)
     return results
 
 
@@ -145,15 +138,12 @@ def _in_the_setting_of(checkpoint: Path, config: EvaluateConfig, job: Job) -> Ev
     )
     keep = [f"env.{key}" for key in ("num_envs", "group_size", "workers", "engine", "device")]
     return validate(
-        EvaluateConfig,
-        inherit({name: stored[name] for name in sections}, present, defaults, job.typed_keys, keep)[0],
+        EvaluateConfig, inherit({name: stored[name] for name in sections}, present, defaults, job.typed_keys, keep)[0]
     )
 
 
 def evaluate(config: EvaluateConfig, job: Job) -> None:
-    checkpoints = (
-        [config.checkpoint] if isinstance(config.checkpoint, Path) else config.checkpoint or [SHIPPED_POLICY]
-    )
+    checkpoints = [config.checkpoint] if isinstance(config.checkpoint, Path) else config.checkpoint or [SHIPPED_POLICY]
     if config.checkpoint:
         config = _in_the_setting_of(checkpoints[0], config, job)
     # Validation instances are for making choices, so they never see test data.
@@ -212,7 +202,5 @@ def _print(evaluation: dict[str, Any]) -> None:
                     str(Lead(row["lead"], row["lead_low"], row["lead_high"])),
                     f"{row['probability_of_improvement']:.0%}",
                 ]
-                table.add_row(
-                    key, *cells, f"{row['interquartile_mean']:.2f}", *(lead if key != "policy" else [])
-                )
+                table.add_row(key, *cells, f"{row['interquartile_mean']:.2f}", *(lead if key != "policy" else []))
             console.print(f"\n{title}: {part['instances']} instances, {evaluation['split']} data", table)

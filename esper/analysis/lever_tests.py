@@ -89,9 +89,7 @@ def _trials(config: LeversConfig) -> dict[str, dict[Any, _Trial]]:
                     v: _trial(env, config.instances, seeds, SENSORS[lever]) for v, seeds in options.items()
                 }
     settings: dict[str, dict[str, Any]] = {
-        "ramp": {
-            ramp: {"lifecycle": config.env.lifecycle.model_copy(update={"ramp": ramp})} for ramp in RAMPS
-        },
+        "ramp": {ramp: {"lifecycle": config.env.lifecycle.model_copy(update={"ramp": ramp})} for ramp in RAMPS},
         "isolation": {strength: {"isolation": strength} for strength in LEAK},
     }
     for lever, updates in settings.items():
@@ -106,33 +104,19 @@ def _trials(config: LeversConfig) -> dict[str, dict[Any, _Trial]]:
 def levers(config: LeversConfig, job: Job) -> None:
     trials, results = _trials(config), {}
     table = Table(
-        "lever",
-        "best",
-        "range",
-        "p",
-        "sensor",
-        "shows at",
-        "trips",
-        "verdict",
-        box=None,
-        padding=(0, 1, 0, 0),
+        "lever", "best", "range", "p", "sensor", "shows at", "trips", "verdict", box=None, padding=(0, 1, 0, 0)
     )
     for lever, by_value in trials.items():
         each = list(by_value.values())
         # Bonferroni: over the levers for the effect, and over levers and steps for the sensor.
         p = min(friedman([trial.scores for trial in each]) * len(trials), 1)
-        by_step = [
-            friedman([trial.readings[step] for trial in each]) for step in range(len(each[0].readings))
-        ]
+        by_step = [friedman([trial.readings[step] for trial in each]) for step in range(len(each[0].readings))]
         shows = next(
-            (step + 1 for step, q in enumerate(by_step) if q * len(by_step) * len(trials) < SIGNIFICANCE),
-            None,
+            (step + 1 for step, q in enumerate(by_step) if q * len(by_step) * len(trials) < SIGNIFICANCE), None
         )
         means = {str(value): float(trial.scores.mean()) for value, trial in by_value.items()}
         trips = [str(value) for value, trial in by_value.items() if trial.rollbacks]
-        verdict = (
-            "unsafe" if trips else "noise" if p >= SIGNIFICANCE else "unseen" if shows is None else "learn"
-        )
+        verdict = "unsafe" if trips else "noise" if p >= SIGNIFICANCE else "unseen" if shows is None else "learn"
         results[lever] = {
             "scores": means,
             "p": p,
@@ -152,8 +136,6 @@ def levers(config: LeversConfig, job: Job) -> None:
             ",".join(trips) or "no",
             verdict,
         )
-    write_json(
-        job.folder / "levers.json", {"format": FORMAT, "instances": config.instances, "levers": results}
-    )
+    write_json(job.folder / "levers.json", {"format": FORMAT, "instances": config.instances, "levers": results})
     Console(markup=False, highlight=False).print(table)
     print(f"Files are in {job.folder}")

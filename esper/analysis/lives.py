@@ -31,11 +31,7 @@ def _lives(history: Moment, catalog: Catalog) -> Iterator[tuple[str, list[float]
     ):
         name = catalog.names[blueprint]
         keys = [f"blueprint|{name}|{catalog.sites[slot].name}", f"blend|{CHOICES['blend'][blend]}|"]
-        keys += [
-            f"dwell|{dwell:g}|",
-            f"seed_lr|{seed_lr:g}|",
-            *([f"tempo|{tempo:g}|{name}"] if tempo else []),
-        ]
+        keys += [f"dwell|{dwell:g}|", f"seed_lr|{seed_lr:g}|", *([f"tempo|{tempo:g}|{name}"] if tempo else [])]
         yield from ((key, row) for key in keys)
 
 
@@ -69,9 +65,7 @@ def timeline(episode: Moment, twin: Moment, catalog: Catalog) -> dict[str, Any]:
                 "site": site.name,
                 "stage": [Stage(stage).name for stage in episode.state.stage[:, slot].tolist()],
                 "alpha": episode.state.alpha[:, slot].tolist(),
-                "blueprint": [
-                    catalog.names[i] if i >= 0 else None for i in episode.state.blueprint[:, slot].tolist()
-                ],
+                "blueprint": [catalog.names[i] if i >= 0 else None for i in episode.state.blueprint[:, slot].tolist()],
             }
             for slot, site in enumerate(catalog.sites)
         ],

@@ -50,14 +50,10 @@ def schedule_space(env: GrowthEnv) -> Space:
 
     def decode(choices: Choices) -> list[Planting]:
         planted = [slot for slot in slots if choices[slot, "blueprint"]]
-        seeds = [
-            Planting(slot=s, **{h: choices[s, h] for h in ("blueprint", "step", *CHOICES)}) for s in planted
-        ]
+        seeds = [Planting(slot=s, **{h: choices[s, h] for h in ("blueprint", "step", *CHOICES)}) for s in planted]
         return sorted(seeds, key=lambda seed: seed.step)[:3]
 
-    return Space(
-        options, decode, FixedSchedules, lambda seeds: frozenset((s.slot, s.blueprint) for s in seeds)
-    )
+    return Space(options, decode, FixedSchedules, lambda seeds: frozenset((s.slot, s.blueprint) for s in seeds))
 
 
 def heuristic_space(env: GrowthEnv) -> Space:
@@ -125,9 +121,7 @@ def search(env: GrowthEnv, space: Space, episodes: int) -> tuple[list[Any], int]
     def scores(candidates: list[Any], indices: Sequence[int]) -> np.ndarray:
         nonlocal spent
         spent += len(indices)
-        outcomes, _ = run_episodes(
-            env, space.controller(candidates), env.instances("train", indices), "validation"
-        )
+        outcomes, _ = run_episodes(env, space.controller(candidates), env.instances("train", indices), "validation")
         return outcomes.score.numpy()
 
     def explore() -> None:

@@ -28,8 +28,7 @@ def summarize(env: GrowthEnv, controller: Controller, count: int) -> dict[str, A
         "validation_gain": (ours.validation_score - theirs["none"].validation_score).mean().item(),
         "test": {
             key: {
-                field: getattr(outcomes, field).double().mean().item()
-                for field in ("quality", "score", "added_params")
+                field: getattr(outcomes, field).double().mean().item() for field in ("quality", "score", "added_params")
             }
             for key, outcomes in {"controller": ours, **theirs}.items()
         },
@@ -47,14 +46,8 @@ def summarize(env: GrowthEnv, controller: Controller, count: int) -> dict[str, A
 def print_summary(summary: dict[str, Any], name: str, console: Console) -> None:
     table = Table("", "accuracy", "score", "lead in accuracy", "lead in score", box=None)
     for key, means in summary["test"].items():
-        leads = (
-            [str(Lead(**summary["lead"][key][field])) for field in ("quality", "score")]
-            if key in _LABELS
-            else []
-        )
+        leads = [str(Lead(**summary["lead"][key][field])) for field in ("quality", "score")] if key in _LABELS else []
         table.add_row(_LABELS.get(key, name), f"{means['quality']:.2f}", f"{means['score']:.2f}", *leads)
-    console.print(
-        f"\nTest data, {summary['instances']} fresh instances; paired leads with 95 % intervals:", table
-    )
+    console.print(f"\nTest data, {summary['instances']} fresh instances; paired leads with 95 % intervals:", table)
     favourites = [f"{seed} ({share:.0%})" for seed, share in list(summary["grown"].items())[:4]]
     console.print(f"Most often grown: {', '.join(favourites) or 'nothing'}.")

@@ -30,16 +30,11 @@ def _samples(rollout: Rollout, inputs: Inputs, blueprints: list[str]) -> dict[st
         "reward/shaping": reward.shaping.abs().sum((1, 2)),
         "reward/penalty": reward.penalty.sum(1),
         "ppo/lstm_state": rollout.memory_size,
-        "normalizer/outside": torch.cat(
-            [t.flatten() for t in (inputs.base, inputs.slots, inputs.sites)]
-        ).abs()
-        > BOUND,
+        "normalizer/outside": torch.cat([t.flatten() for t in (inputs.base, inputs.slots, inputs.sites)]).abs() > BOUND,
     }
     for slot in slots:
         samples[f"reward/slot_{slot}_shaping"] = reward.shaping[..., slot].abs().sum(1)
-        samples[f"reward/slot_{slot}_acted"] = reward.total[
-            (op != Op.WAIT) & (decision.action[..., 1] == slot)
-        ]
+        samples[f"reward/slot_{slot}_acted"] = reward.total[(op != Op.WAIT) & (decision.action[..., 1] == slot)]
     values = {"op": [op.name.lower() for op in Op], "slot": slots, "blueprint": blueprints, **CHOICES}
     mattered = RELEVANT.to(op.device)[op]
     for index, head in enumerate(HEADS):
@@ -50,21 +45,15 @@ def _samples(rollout: Rollout, inputs: Inputs, blueprints: list[str]) -> dict[st
 
 
 class RolloutMetrics(Callback):
-    def on_train_batch_end(
-        self, trainer: Any, module: Any, outputs: Any, rollout: Rollout, batch_idx: int
-    ) -> None:
+    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, rollout: Rollout, batch_idx: int) -> None:
         env, estimates = trainer.datamodule.env, outputs["estimates"]
         samples = _samples(rollout, outputs["inputs"], env.setup.catalog.names)
         sums = torch.stack([values.sum(dtype=torch.float64) for values in samples.values()])
         counts = sums.new_tensor([values.numel() for values in samples.values()])
-        for name, total, count in zip(
-            samples, *module.total(torch.stack([sums, counts])).tolist(), strict=True
-        ):
+        for name, total, count in zip(samples, *module.total(torch.stack([sums, counts])).tolist(), strict=True):
             module.metrics[name] = total / count if count else math.nan
 
-        errors, targets = module.total(
-            torch.stack([estimates.advantage.var(), estimates.target.var()])
-        ).tolist()
+        errors, targets = module.total(torch.stack([estimates.advantage.var(), estimates.target.var()])).tolist()
         normalizers = list(module.policy.normalizers.values())
         means, variances = (
             torch.cat([getattr(n, name)[~n.is_flag] for n in normalizers]) for name in ("mean", "variance")

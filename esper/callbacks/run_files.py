@@ -32,9 +32,7 @@ class RunFiles(Callback):
         return outcome_table(self._tally)
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
-        if (
-            self.rows and trainer.is_global_zero
-        ):  # resumed: a kill may have come between the checkpoint and its row
+        if self.rows and trainer.is_global_zero:  # resumed: a kill may have come between the checkpoint and its row
             last, on_disk = self.rows[-1], read_rows(self._csv)
             if on_disk and on_disk[-1]["rollout"] > last["rollout"]:
                 raise EsperError(
@@ -45,9 +43,7 @@ class RunFiles(Callback):
             self._rewrite_rows()
             self._write_diagnostics(module)
 
-    def on_train_batch_end(
-        self, trainer: Any, module: Any, outputs: Any, rollout: Rollout, batch_idx: int
-    ) -> None:
+    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, rollout: Rollout, batch_idx: int) -> None:
         catalog, history, twin = (
             trainer.datamodule.env.setup.catalog,
             rollout.history.to("cpu"),
@@ -75,9 +71,7 @@ class RunFiles(Callback):
                 with self._csv.open("a") as file:
                     file.write(format_rows(self.rows[-1:], self._columns, header=False))
             except OSError as error:
-                raise EsperError(
-                    f"Could not write {self._csv}: {error.strerror}. The checkpoint is whole."
-                ) from error
+                raise EsperError(f"Could not write {self._csv}: {error.strerror}. The checkpoint is whole.") from error
         self._write_diagnostics(module)
 
     def _rewrite_rows(self) -> None:
@@ -86,20 +80,11 @@ class RunFiles(Callback):
 
     def _write_diagnostics(self, module: Any) -> None:
         self.findings = diagnose(self.rows, module.config.env.num_envs)
-        content = {
-            "findings": list(map(str, self.findings)),
-            "outcomes": self.outcomes,
-            "timeline": self._timeline,
-        }
+        content = {"findings": list(map(str, self.findings)), "outcomes": self.outcomes, "timeline": self._timeline}
         write_json(self.folder / "diagnostics.json", {"format": FORMAT, **content})
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "row": self.rows[-1],
-            "columns": self._columns,
-            "tally": self._tally,
-            "timeline": self._timeline,
-        }
+        return {"row": self.rows[-1], "columns": self._columns, "tally": self._tally, "timeline": self._timeline}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.rows, self._columns, self._tally, self._timeline = (

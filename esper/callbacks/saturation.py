@@ -23,9 +23,7 @@ class ClampingSaturation(Callback):
         self.warn_above = warn_above
         self._warned: set[str] = set()
 
-    def on_train_batch_end(
-        self, trainer: Trainer, module: Any, outputs: Any, rollout: Rollout, batch_idx: int
-    ) -> None:
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, rollout: Rollout, batch_idx: int) -> None:
         inputs, names = outputs["inputs"], module.policy.spec.features
         groups: list[tuple[list[str], Tensor]] = [
             (list(CLAMPED), rollout.observation.unclamped),
@@ -38,9 +36,7 @@ class ClampingSaturation(Callback):
             counts = module.total(
                 torch.stack([raw <= -BOUND, raw >= BOUND, torch.ones_like(raw, dtype=torch.bool)]).sum(1)
             )
-            for bound, shares in zip(
-                ("lower", "upper"), (counts[:2] / counts[2].clamp(min=1)).tolist(), strict=True
-            ):
+            for bound, shares in zip(("lower", "upper"), (counts[:2] / counts[2].clamp(min=1)).tolist(), strict=True):
                 for feature, share in zip(features, shares, strict=True):
                     if feature not in FLAGS:
                         module.metrics[f"saturation/{feature}_{bound}"] = share

@@ -6,6 +6,7 @@ from typing import Any
 from lightning import Callback, Trainer
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
+from rich.markup import escape
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
@@ -35,17 +36,10 @@ class TerminalView(Callback):
     def on_train_start(self, trainer: Any, module: Any) -> None:
         console = Console()
         if trainer.is_global_zero and console.is_terminal:
-            columns = (
-                TextColumn("{task.description}"),
-                BarColumn(),
-                TimeRemainingColumn(),
-                TextColumn("left"),
-            )
+            columns = (TextColumn("{task.description}"), BarColumn(), TimeRemainingColumn(), TextColumn("left"))
             self._bar = Progress(*columns, speed_estimate_period=120)
             rollouts = (
-                trainer.max_epochs
-                - trainer.current_epoch
-                + len(trainer.datamodule.envs) * (not self._files.rows)
+                trainer.max_epochs - trainer.current_epoch + len(trainer.datamodule.envs) * (not self._files.rows)
             )
             self._task = self._bar.add_task("warming up", total=rollouts)
             self._live = Live(console=console, auto_refresh=False, transient=True)
@@ -57,13 +51,11 @@ class TerminalView(Callback):
         if self._live and time.monotonic() - self._drawn > 0.5:  # drawing takes time from the training
             self._drawn = time.monotonic()
             row = self._files.rows[-1] if self._files.rows else None
-            parts: list[RenderableType] = [
-                self._bar,
-                *([_headline(row), "", _diagnostics(row), ""] if row else []),
-            ]
+            parts: list[RenderableType] = [self._bar]
+            if row:
+                parts += [_headline(row), "", _diagnostics(row), ""]
             warnings = [
-                Text(str(finding), "yellow", no_wrap=True, overflow="ellipsis")
-                for finding in self._files.findings[:3]
+                Text(str(finding), "yellow", no_wrap=True, overflow="ellipsis") for finding in self._files.findings[:3]
             ]
             self._live.update(Group(*parts, _slots(episodes), *warnings), refresh=True)
 
@@ -97,20 +89,16 @@ def _diagnostics(row: Row) -> Table:
     critic = [metric for metric in METRICS if metric.name.startswith("value/")]
     for metric, head in zip(critic, (*HEADS, ""), strict=True):
         value, entropy = row.get(metric.name), row.get(f"entropy/{head}")
-        health = (
-            "" if value is None else Text("ok", "green") if metric.is_healthy(value) else Text("check", "red")
-        )
+        health = "" if value is None else Text("ok", "green") if metric.is_healthy(value) else Text("check", "red")
         left = (metric.name.removeprefix("value/"), "off" if value is None else f"{value:+.3f}", health)
-        table.add_row(
-            *left, head, *(("", "") if entropy is None else (f"{entropy:.2f}", "━" * round(12 * entropy)))
-        )
+        table.add_row(*left, head, *(("", "") if entropy is None else (f"{entropy:.2f}", "━" * round(12 * entropy))))
     return table
 
 
 def _slots(episodes: Episodes) -> Table:
     table = Table(
         f"step {episodes.steps}",
-        *(Text(site.name) for site in episodes.setup.sites),
+        *(escape(site.name) for site in episodes.setup.sites),
         box=None,
         expand=True,
         padding=(0, 1, 0, 0),

@@ -47,9 +47,7 @@ class ValueMetrics(Callback):
     def __init__(self) -> None:
         self.metric = ValueDiagnostics()
 
-    def on_train_batch_end(
-        self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         estimates = outputs["estimates"]
         self.metric.reset()
         self.metric.update(estimates.value, estimates.target, estimates.td_error)

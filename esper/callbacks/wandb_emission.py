@@ -24,22 +24,21 @@ class WandbEmission(Callback):
         self._run: Any = None
         self._files: RunFiles | None = None
         self._warned = False
+        self._redirected: list[str] = []
 
     def open(self, config: RunConfig, job: Job) -> None:
         if config.logger.mode == "disabled":
             return
         os.environ["WANDB_ERROR_REPORTING"] = "false"  # or even an offline run may call out
+        # W&B would keep its logs and its staged tables in the home folder.
+        self._redirected = [name for name in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR") if name not in os.environ]
+        os.environ.update(dict.fromkeys(self._redirected, str(job.folder / "wandb" / "data")))
         import wandb
 
         if config.logger.mode == "online":
             require_key()
-        self._wandb, self._checkpoint = (
-            wandb,
-            job.folder / CHECKPOINT if config.logger.save_checkpoint else None,
-        )
-        settings = wandb.Settings(
-            silent=True, console="off", x_disable_stats=True, disable_git=True, finish_timeout=60
-        )
+        self._wandb, self._checkpoint = (wandb, job.folder / CHECKPOINT if config.logger.save_checkpoint else None)
+        settings = wandb.Settings(silent=True, console="off", x_disable_stats=True, disable_git=True, finish_timeout=60)
         try:
             # A resumed run gets a new id in the same group: offline, an old id would restart its step count.
             self._run = wandb.init(
@@ -51,9 +50,7 @@ class WandbEmission(Callback):
                 settings=settings,
             )
         except wandb.errors.Error as error:
-            raise EsperError(
-                f"W&B could not start: {error} Use logger=offline to train without it."
-            ) from None
+            raise EsperError(f"W&B could not start: {error} Use logger=offline to train without it.") from None
         self._run.define_metric("*", step_metric="env_steps")
 
     def reading(self, files: RunFiles) -> Self:
@@ -71,8 +68,12 @@ class WandbEmission(Callback):
                 )
 
     def close(self, exit_code: int, summary: dict[str, Any]) -> None:
-        if self._run is None:
-            return
+        if self._run is not None:
+            self._finish(exit_code, summary)
+        for name in self._redirected:
+            del os.environ[name]
+
+    def _finish(self, exit_code: int, summary: dict[str, Any]) -> None:
         with self._forgiven():
             self._run.summary.update(summary)
             if self._files is not None and (outcomes := self._files.outcomes):
@@ -84,6 +85,7 @@ class WandbEmission(Callback):
                 self._run.log_artifact(self._checkpoint, f"policy-{self._run.id}", type="model")
         with self._forgiven():
             self._run.finish(exit_code)
+            self._wandb.teardown()  # its service process, which would carry this job's folders into the next
         self._run = None
 
     @contextmanager

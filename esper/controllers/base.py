@@ -19,9 +19,7 @@ class Controller(Protocol):
         """A legal action for each env, `[env, head]`."""
 
 
-def play(
-    episodes: Episodes, controller: Controller, on_step: Callable[[], object] = lambda: None
-) -> Episodes:
+def play(episodes: Episodes, controller: Controller, on_step: Callable[[], object] = lambda: None) -> Episodes:
     controller.reset(episodes)
     while not episodes.done:
         episodes.step(controller.act(episodes))

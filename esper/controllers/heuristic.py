@@ -30,11 +30,10 @@ class Heuristics:
 
     def __init__(self, rules: Sequence[Rules]) -> None:
         self.rules = rules
-        for rule in rules:
-            for name in rule.blueprints:
-                find_blueprint(name)
 
     def reset(self, episodes: Episodes) -> None:
+        for name in {name for rule in self.rules for name in rule.blueprints}:
+            find_blueprint(name)
         names, slots = episodes.catalog.names, len(episodes.setup.sites)
         self._each = [self.rules[env % len(self.rules)] for env in range(episodes.count)]
         self._settings = {
@@ -48,24 +47,15 @@ class Heuristics:
             for rule in self._each
         ]
         longest = max(map(len, rotations))
-        self._rotation = torch.tensor(
-            [rotation + rotation[-1:] * (longest - len(rotation)) for rotation in rotations]
-        )
+        self._rotation = torch.tensor([rotation + rotation[-1:] * (longest - len(rotation)) for rotation in rotations])
         self._next = torch.zeros(episodes.count, 1, 1, dtype=torch.long)
         self._tries = torch.zeros(episodes.count, slots)
 
     def act(self, episodes: Episodes) -> Tensor:
-        rule, state, slots, length = (
-            self._settings,
-            episodes.state,
-            self._tries.shape[1],
-            self._rotation.shape[1],
-        )
+        rule, state, slots, length = (self._settings, episodes.state, self._tries.shape[1], self._rotation.shape[1])
         flat_steps = (episodes.qualities.diff() < rule["min_gain"]).flip(1).cumprod(1).sum(1, keepdim=True)
         grow = (flat_steps >= rule["patience"]) & (state.live.sum(1, keepdim=True) < rule["max_live"])
-        grow &= (episodes.steps >= rule["start_step"]) & (
-            episodes.steps < episodes.length - rule["last_steps"]
-        )
+        grow &= (episodes.steps >= rule["start_step"]) & (episodes.steps < episodes.length - rule["last_steps"])
 
         # The slot that has been tried least, and the next blueprint in the rotation that fits it.
         turn = ((rule["first_slot"] * (slots - 1)).round() - torch.arange(slots)) % slots
@@ -74,9 +64,7 @@ class Heuristics:
         fits = episodes.masks.option[:, :, 0].gather(-1, rotation)
         place = ((torch.arange(length) - self._next) % length + length * ~fits).argmin(-1, keepdim=True)
 
-        rent = (
-            episodes.setup.config.reward.rent * episodes.seed_parameters / episodes.host_parameters[:, None]
-        )
+        rent = episodes.setup.config.reward.rent * episodes.seed_parameters / episodes.host_parameters[:, None]
         judged, pays = (
             episodes.masks.slot[:, Op.FOSSILIZE] & (state.age >= rule["hold"]),
             episodes.ledger.contribution >= rent,
@@ -88,9 +76,7 @@ class Heuristics:
             (Op.FOSSILIZE, judged & pays),
             (Op.GERMINATE, grow * slot_priority),
         ]
-        action = first_legal(
-            episodes.masks, wishes, torch.cat([rotation.gather(-1, place), self._options], -1)
-        )
+        action = first_legal(episodes.masks, wishes, torch.cat([rotation.gather(-1, place), self._options], -1))
         envs = (action[:, 0] == Op.GERMINATE).nonzero().flatten()
         self._tries[envs, action[envs, 1]] += 1
         self._next[envs, 0] = place[envs, action[envs, 1]] + 1

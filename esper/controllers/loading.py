@@ -25,6 +25,4 @@ def controller_named(name: str | Path | None, env: GrowthEnv) -> Controller:
         return controller
     if name != "tamiyo" and not Path(name).suffix:
         raise unknown("controller", str(name), names)
-    return PolicyController(
-        load_policy(SHIPPED_POLICY if name == "tamiyo" else name), env.config.policy.greedy
-    )
+    return PolicyController(load_policy(SHIPPED_POLICY if name == "tamiyo" else name), env.config.policy.greedy)

@@ -25,9 +25,7 @@ class RunningMoments(nn.Module):
     def update(self, values: Tensor, reduce: Reduce = lambda total: total) -> None:
         """Merge in new rows (Chan et al., 1979). Only they are reduced, or history would count twice."""
         gap = values.double() - self.mean
-        rows, first, second = reduce(
-            torch.stack([torch.ones_like(gap).sum(0), gap.sum(0), gap.square().sum(0)])
-        )
+        rows, first, second = reduce(torch.stack([torch.ones_like(gap).sum(0), gap.sum(0), gap.square().sum(0)]))
         total = self.count + rows[0]
         shift = first / total.clamp(min=1)
         variance = (self.count * self.variance + second) / total.clamp(min=1) - shift.square()

@@ -28,9 +28,7 @@ def read_checkpoint(path: Path | str) -> dict[str, Any]:
     if not isinstance(checkpoint, dict) or "esper" not in checkpoint:
         raise EsperError(f"{path} is truncated, damaged, or not an Esper checkpoint.")
     if checkpoint["esper"]["format"] > FORMAT:
-        raise EsperError(
-            f"{path} has format {checkpoint['esper']['format']}, from a newer Esper. Upgrade to read it."
-        )
+        raise EsperError(f"{path} has format {checkpoint['esper']['format']}, from a newer Esper. Upgrade to read it.")
     return checkpoint
 
 
@@ -43,19 +41,14 @@ def _read_archive(path: Path | str) -> Any:
 def _read_safetensors(path: Path | str) -> Any:
     with safetensors.safe_open(path, "pt") as file:
         header = file.metadata() or {}
-    return "esper" in header and {
-        "esper": json.loads(header["esper"]),
-        "state_dict": safetensors.torch.load_file(path),
-    }
+    return "esper" in header and {"esper": json.loads(header["esper"]), "state_dict": safetensors.torch.load_file(path)}
 
 
 def load_policy(path: Path | str) -> Tamiyo:
     checkpoint = read_checkpoint(path)
     with seeded("load"):
         policy = Tamiyo(PolicySpec(**checkpoint["esper"]["policy"]))
-    policy.load_state_dict(
-        {name.removeprefix("policy."): value for name, value in _weights(checkpoint).items()}
-    )
+    policy.load_state_dict({name.removeprefix("policy."): value for name, value in _weights(checkpoint).items()})
     return policy
 
 

@@ -65,11 +65,7 @@ def decide(logits: Logits, masks: Masks, pick: Picker) -> Decision:
     of_op = op.action[..., None]
     slot = head(logits.slot.take_along_dim(of_op, -2), masks.slot.take_along_dim(of_op, -2), slice(1, 2))
     of_slot = slot.action[..., None, None]
-    scores, legal = (
-        table.take_along_dim(of_slot, -3)[..., 0, :, :] for table in (logits.option, masks.option)
-    )
-    every = Decision.combine(
-        lambda *parts: torch.cat(parts, -1), op, slot, head(scores, legal, slice(2, None))
-    )
+    scores, legal = (table.take_along_dim(of_slot, -3)[..., 0, :, :] for table in (logits.option, masks.option))
+    every = Decision.combine(lambda *parts: torch.cat(parts, -1), op, slot, head(scores, legal, slice(2, None)))
     free = every.free & RELEVANT.to(every.free.device)[op.action[..., 0]]
     return Decision(every.action, free, every.log_prob * free, every.entropy * free)

@@ -50,13 +50,9 @@ class FixedSchedules:
                 if seed.blueprint not in names:
                     raise unknown("blueprint", seed.blueprint, names)
                 if not -slots <= seed.slot < slots or row[seed.slot] is not never:
-                    raise EsperError(
-                        f"The schedule names slot {seed.slot} twice, or beyond the host's {slots}."
-                    )
+                    raise EsperError(f"The schedule names slot {seed.slot} twice, or beyond the host's {slots}.")
                 if not episodes.catalog.fits[seed.slot, names.index(seed.blueprint)]:
-                    raise EsperError(
-                        f"The schedule's {seed.blueprint} does not fit slot {seed.slot} or the budget."
-                    )
+                    raise EsperError(f"The schedule's {seed.blueprint} does not fit slot {seed.slot} or the budget.")
                 row[seed.slot] = [seed.step, seed.hold, names.index(seed.blueprint), *seed.indices()]
         self._table = torch.tensor(table)[torch.arange(episodes.count) % len(table)]
 

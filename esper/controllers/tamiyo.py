@@ -40,9 +40,7 @@ class PolicySpec(Section):
         every = [name for names in FEATURES.values() for name in names]
         for name in set(config.ignore_features) - set(every):
             raise unknown("feature", name, every)
-        kept = {
-            group: [n for n in names if n not in config.ignore_features] for group, names in FEATURES.items()
-        }
+        kept = {group: [n for n in names if n not in config.ignore_features] for group, names in FEATURES.items()}
         sizes = config.model_dump(include={"encoder_size", "lstm_size"})
         return cls(features=kept, blueprints=list(blueprints), **sizes)
 
@@ -66,9 +64,7 @@ class Tamiyo(nn.Module):
         for group, names in spec.features.items():
             for name in set(names) - set(FEATURES[group]):
                 raise unknown("feature", name, FEATURES[group])
-        self._columns = {
-            group: [FEATURES[group].index(n) for n in spec.features[group]] for group in FEATURES
-        }
+        self._columns = {group: [FEATURES[group].index(n) for n in spec.features[group]] for group in FEATURES}
         base, slot, site = (len(spec.features[group]) for group in FEATURES)
         width, core = spec.encoder_size, spec.lstm_size
 
@@ -111,17 +107,13 @@ class Tamiyo(nn.Module):
         for group, normalizer in self.normalizers.items():
             values = getattr(observation, group)[..., self._columns[group]]
             assert isinstance(normalizer, Normalizer)
-            normalizer.update(
-                values[observation.blueprint >= 0] if group == "slots" else values.flatten(0, -2), reduce
-            )
+            normalizer.update(values[observation.blueprint >= 0] if group == "slots" else values.flatten(0, -2), reduce)
 
     def forward(self, inputs: Inputs, pick: Picker, memory: Memory = None) -> tuple[Decision, Tensor, Memory]:
         """Decisions and values for `[env, step]` inputs. With no `memory`, the episodes start here."""
         per_slot = torch.cat([inputs.slots, inputs.sites], -1).clamp(-BOUND, BOUND)
         slots = self.encoder(torch.cat([per_slot, self.embedding(inputs.blueprint)], -1))
-        present = self.trunk(
-            torch.cat([inputs.base.clamp(-BOUND, BOUND), slots.mean(-2), slots.amax(-2)], -1)
-        )
+        present = self.trunk(torch.cat([inputs.base.clamp(-BOUND, BOUND), slots.mean(-2), slots.amax(-2)], -1))
         remembered, memory = self.lstm(present, memory)
         core = present + remembered
 
@@ -162,8 +154,6 @@ class PolicyController:
     def act(self, episodes: Episodes) -> Tensor:
         self.observation = episodes.observe()
         pick = most_likely if self.greedy else sampled(self._noise[episodes.steps, :, None])
-        decision, value, self.memory = self.policy(
-            self.policy.read(self.observation)[:, None], pick, self.memory
-        )
+        decision, value, self.memory = self.policy(self.policy.read(self.observation)[:, None], pick, self.memory)
         self.decision, self.value = decision[:, 0], value[:, 0]
         return self.decision.action.to("cpu", copy=True)

@@ -90,11 +90,9 @@ def build_engine(task: Task, catalog: Catalog, choice: EngineChoice) -> Engine:
 def why_unfusable(task: Task, catalog: Catalog) -> str | None:
     """Tries the fused form of the host and of every blueprint against the plain one."""
     inputs, targets = task.example_batch()
-    if type(task.objective) is not Classification or not isinstance(inputs, Tensor) or targets.ndim != 1:
+    if not isinstance(task.objective, Classification) or not isinstance(inputs, Tensor) or targets.ndim != 1:
         return "the task is not plain classification"
-    if inputs.dtype != torch.float32 or any(
-        s.kind is Kind.TOKENS or len(s.positions) > 2 for s in catalog.sites
-    ):
+    if inputs.dtype != torch.float32 or any(s.kind is Kind.TOKENS or len(s.positions) > 2 for s in catalog.sites):
         return "the host does not work on float vectors, signals or images"
     hosts = [task.build_host(instance) for instance in task.architectures()]
     optimizer = task.build_optimizer(list(hosts[0].parameters()))
@@ -143,7 +141,5 @@ def _try_forks(task: Task, catalog: Catalog) -> None:
     """Probes add rows in the middle of a forward pass, which a connection that skips the site cannot follow."""
     engine = FusedEngine(task, catalog, torch.float32, cohort_size=2)
     zeros = torch.zeros(2, len(catalog.sites))
-    seeds = Seeds(
-        blueprint=zeros.long() - 1, blend=zeros.long(), alpha=zeros, lr_scale=zeros, probe=zeros == 0
-    )
+    seeds = Seeds(blueprint=zeros.long() - 1, blend=zeros.long(), alpha=zeros, lr_scale=zeros, probe=zeros == 0)
     engine.reset(task.architectures()[:1] * 2, seeds)

@@ -60,9 +60,7 @@ class FusedEngine(LocalEngine):
             torch.zeros(envs, 1 + len(self._slots), device=self.device),
         )
         self._trainable = torch.ones_like(self._table.values[0])
-        flat = {
-            instance: self._host.flatten(self.task.build_host(instance)) for instance in set(self.instances)
-        }
+        flat = {instance: self._host.flatten(self.task.build_host(instance)) for instance in set(self.instances)}
         for env, instance in enumerate(self.instances):
             self._table.values[0, env, :size], self._trainable[env, :size] = flat[instance]
         # Cohorts keep the envs of an instance together, unless there are too many of them.
@@ -85,9 +83,7 @@ class FusedEngine(LocalEngine):
                     vector = torch.cat(tensors)
                     self._table.values[0, env, column : column + len(vector)] = vector
 
-    def _batches(
-        self, envs: Tensor, read: Callable[[Instance], Iterable[Batch]]
-    ) -> Iterator[tuple[Tensor, Tensor]]:
+    def _batches(self, envs: Tensor, read: Callable[[Instance], Iterable[Batch]]) -> Iterator[tuple[Tensor, Tensor]]:
         """Stacked inputs, and targets as `[env, example]`. Envs on one instance share one read."""
         instances = [self.instances[env] for env in envs.tolist()]
         distinct = list(dict.fromkeys(instances))
@@ -105,9 +101,7 @@ class FusedEngine(LocalEngine):
     def _train_cohort(self, seeds: Seeds, envs: Tensor, step: int, learn: bool) -> Training:
         config, count = self.config, len(envs)
         rows = slice(int(envs[0]), int(envs[-1]) + 1)
-        slots = [
-            FusedSlot(m, seeds, envs, seeds.blueprint[envs, m.index] >= 0, self._like) for m in self._slots
-        ]
+        slots = [FusedSlot(m, seeds, envs, seeds.blueprint[envs, m.index] >= 0, self._like) for m in self._slots]
         members = [member for slot in slots for member in (*slot.bodies, *slot.blends)]
         for member in members:
             member.stacked.module.train()
@@ -116,19 +110,14 @@ class FusedEngine(LocalEngine):
         trainable = self._trainable.view(-1)[pack.index[: pack.learned]]
         seed_lr = self.task.config.task.seed_lr * seeds.lr_scale[rows]
         lr = F.pad(seed_lr, (1, 0), value=self._host_lr).to(self.device)
-        clip = torch.tensor([config.host_grad_clip or math.inf, *[config.seed_grad_clip] * len(slots)]).to(
-            self.device
-        )
+        clip = torch.tensor([config.host_grad_clip or math.inf, *[config.seed_grad_clip] * len(slots)]).to(self.device)
         taps: list[Tap] = []
         tapped: list[Tensor] = []
 
         def at_slot(slot: int, features: Tensor) -> Tensor:
             if not taps:
                 return slots[slot].grow(features, LEAK[config.isolation], config.output_penalty)
-            tap, features = (
-                taps[slot],
-                features if features.requires_grad else features.detach().requires_grad_(),
-            )
+            tap, features = (taps[slot], features if features.requires_grad else features.detach().requires_grad_())
             tap.keep("features", features)
             tap.keep_gradient("gradient_before", features)
             tapped.append(features)
@@ -138,9 +127,7 @@ class FusedEngine(LocalEngine):
 
         self._at_slot = at_slot
         losses, norms, examples = [], [], 0
-        batches = islice(
-            self._batches(envs, lambda i: self.task.train_batches(i, step)), None if learn else 1
-        )
+        batches = islice(self._batches(envs, lambda i: self.task.train_batches(i, step)), None if learn else 1)
         for batch, following in pairwise(chain(batches, [None])):
             assert batch is not None
             inputs, targets = batch
@@ -177,14 +164,10 @@ class FusedEngine(LocalEngine):
         slots, forks = [], []
         for modules in self._slots:
             so_far = torch.cat(row_envs)
-            slots.append(
-                FusedSlot(modules, seeds, so_far, seeds.alpha[so_far, modules.index] > 0, self._like)
-            )
+            slots.append(FusedSlot(modules, seeds, so_far, seeds.alpha[so_far, modules.index] > 0, self._like))
             for member in (*slots[-1].bodies, *slots[-1].blends):
                 member.stacked.module.eval()
-                member.stacked.bind(
-                    member.stacked.from_rows(weights[member.envs, member.column :], self.dtype)
-                )
+                member.stacked.bind(member.stacked.from_rows(weights[member.envs, member.column :], self.dtype))
             fork = seeds.probe[envs, modules.index].nonzero().flatten()
             forks.append(fork.to(self.device))
             row_envs.append(envs[fork])

@@ -48,9 +48,7 @@ class FusedSlot:
         rows = rows[column.blueprint[rows].argsort(stable=True)]
         by_blend = column.blend[rows].argsort(stable=True)
 
-        def members(
-            stacks: dict[int, Stacked] | list[Stacked], keys: Tensor, rows: Tensor, start: int
-        ) -> list[Member]:
+        def members(stacks: dict[int, Stacked] | list[Stacked], keys: Tensor, rows: Tensor, start: int) -> list[Member]:
             kinds, counts = keys[rows].unique_consecutive(return_counts=True)
             groups = zip(kinds.tolist(), envs[rows].split(counts.tolist()), strict=True)
             return [Member(stacks[kind], group, start, 1 + modules.index) for kind, group in groups]
@@ -65,17 +63,13 @@ class FusedSlot:
         self._isolated_bodies = (column.alpha[rows] == 0).nonzero().flatten().to(like.device)
         self._isolated_blends = (column.alpha[rows[by_blend]] == 0).nonzero().flatten().to(like.device)
 
-    def grow(
-        self, features: Tensor, leak: float = 0.0, penalty: float = 0.0, tap: Tap | None = None
-    ) -> Tensor:
+    def grow(self, features: Tensor, leak: float = 0.0, penalty: float = 0.0, tap: Tap | None = None) -> Tensor:
         if not self.bodies:
             return features
         batch, positions = features.shape[0], self.site.positions
         everyone = Buckets([self.total], batch, positions)
         rows = everyone.join(features)
-        inputs = shield(
-            rows if self._takes_all else rows.index_select(0, self._body_rows), self._isolated_bodies, leak
-        )
+        inputs = shield(rows if self._takes_all else rows.index_select(0, self._body_rows), self._isolated_bodies, leak)
         residuals = self._run(self._body_calls, batch, inputs)
         if self._by_blend:
             inputs, residuals = reorder(inputs, *self._by_blend), reorder(residuals, *self._by_blend)
@@ -92,18 +86,12 @@ class FusedSlot:
     def _body_calls(self) -> list[_Call]:
         """One for each blueprint, but a single one for neighbours that are all chains. Needs bound weights."""
         calls: list[_Call] = []
-        bodies = [
-            (len(member.envs), member.stacked.module, as_chain(member.stacked.module))
-            for member in self.bodies
-        ]
+        bodies = [(len(member.envs), member.stacked.module, as_chain(member.stacked.module)) for member in self.bodies]
         for chained, neighbours in groupby(bodies, lambda body: body[2] is not None):
             counts, modules, chains = zip(*neighbours, strict=True)
             if chained:
                 calls.append(
-                    (
-                        sum(counts),
-                        partial(run_chains, widths=[n * self.site.width for n in counts], chains=chains),
-                    )
+                    (sum(counts), partial(run_chains, widths=[n * self.site.width for n in counts], chains=chains))
                 )
             else:
                 calls += zip(counts, modules, strict=True)

@@ -38,12 +38,7 @@ class _Release(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         (change,) = ctx.saved_tensors
         hidden = (ctx.alpha == 0).to(change.dtype)
-        return (
-            (gradient * (ctx.alpha + hidden)).addcmul_(change, hidden, value=2 * ctx.penalty),
-            None,
-            None,
-            None,
-        )
+        return ((gradient * (ctx.alpha + hidden)).addcmul_(change, hidden, value=2 * ctx.penalty), None, None, None)
 
 
 def shield(features: Tensor, isolated: Tensor, leak: float) -> Tensor:

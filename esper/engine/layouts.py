@@ -28,9 +28,7 @@ def _swap_leading(tensor: Tensor) -> Tensor:
 
 def to_rows(features: Tensor, envs: int) -> Tensor:
     if features.ndim == 4:
-        return _swap_leading(features.permute(0, 2, 3, 1).reshape(-1, envs, features.shape[1] // envs)).view(
-            envs, -1
-        )
+        return _swap_leading(features.permute(0, 2, 3, 1).reshape(-1, envs, features.shape[1] // envs)).view(envs, -1)
     return features.movedim(0, -1).reshape(envs, -1)
 
 

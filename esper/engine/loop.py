@@ -24,9 +24,7 @@ from esper.tasks.base import Split
 class _Learner:
     """A host or a seed, with its own optimizer and its own gradient clipping."""
 
-    def __init__(
-        self, module: nn.Module, optimizer: torch.optim.Optimizer | None, clip: float | None
-    ) -> None:
+    def __init__(self, module: nn.Module, optimizer: torch.optim.Optimizer | None, clip: float | None) -> None:
         """With no optimizer the module is frozen."""
         self.module, self.optimizer, self.clip = module, optimizer, clip
         self.parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
@@ -68,7 +66,6 @@ class _Slot:
         if not runs and self.tap is None:
             return output
         features = features_of(output)
-        assert features is not None
         if self.tap:
             features = features if features.requires_grad else features.detach().requires_grad_()
             self.tap.keep("features", features)
@@ -112,9 +109,7 @@ class _Run:
         self._hook()
 
     def _hook(self) -> None:
-        self._hooks = [
-            self.host.module.get_submodule(s.site.name).register_forward_hook(s) for s in self.slots
-        ]
+        self._hooks = [self.host.module.get_submodule(s.site.name).register_forward_hook(s) for s in self.slots]
 
     def bare_copy(self) -> nn.Module:
         for hook in self._hooks:
@@ -158,13 +153,9 @@ class LoopEngine(LocalEngine):
     def _plant(self, env: int, slot: int, seed: Seed | None) -> None:
         learner = None
         if seed is not None:
-            host_weights = (
-                weight for weight in self._runs[env].host.module.parameters() if weight.is_floating_point()
-            )
+            host_weights = (weight for weight in self._runs[env].host.module.parameters() if weight.is_floating_point())
             seed.to(torch.promote_types(next(host_weights).dtype, torch.float32))
-            learner = _Learner(
-                seed, torch.optim.Adam(seed.parameters(), fused=True), self.config.seed_grad_clip
-            )
+            learner = _Learner(seed, torch.optim.Adam(seed.parameters(), fused=True), self.config.seed_grad_clip)
         self._runs[env].slots[slot].seed = learner
 
     def _train(self, seeds: Seeds, step: int, learn: bool) -> Training:
@@ -204,8 +195,7 @@ class LoopEngine(LocalEngine):
             run.host.update(learn)
             norms.append([slot.seed.update(learn) if slot.seed else zero for slot in run.slots])
         moved = [
-            (_weights(slot, zero) - old).square().mean().sqrt()
-            for slot, old in zip(run.slots, start, strict=True)
+            (_weights(slot, zero) - old).square().mean().sqrt() for slot, old in zip(run.slots, start, strict=True)
         ]
         return Training(
             losses=torch.stack(losses),
@@ -228,9 +218,7 @@ class LoopEngine(LocalEngine):
                     for muted in (-1, *probed):
                         for index, slot in enumerate(run.slots):
                             slot.alpha = 0.0 if index == muted else alphas[index]
-                        totals[env, 1 + muted] += objective.totals(
-                            objective.forward(run.host.module, batch), batch[1]
-                        )
+                        totals[env, 1 + muted] += objective.totals(objective.forward(run.host.module, batch), batch[1])
         return totals, examples
 
     def _autocast(self) -> AbstractContextManager[Any]:

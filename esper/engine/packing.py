@@ -50,10 +50,7 @@ class Pack:
         rows = torch.cat([pairs[n][0].envs for n in order])
         size, column, owner = (
             torch.tensor(
-                [
-                    (part.size, member.column + part.offset, member.owner)
-                    for member, part in (pairs[n] for n in order)
-                ]
+                [(part.size, member.column + part.offset, member.owner) for member, part in (pairs[n] for n in order)]
             )
             .repeat_interleave(counts, 0)
             .T
@@ -61,9 +58,7 @@ class Pack:
         starts = rows * table.values.shape[2] + column - (size.cumsum(0) - size)
         total = int(size.sum())
         size = size.to(device)
-        self.index = starts.to(device).repeat_interleave(size, output_size=total) + torch.arange(
-            total, device=device
-        )
+        self.index = starts.to(device).repeat_interleave(size, output_size=total) + torch.arange(total, device=device)
         self.values = torch.stack([whole.index_select(0, self.index) for whole in table.values.flatten(1)])
 
         lengths = [len(pairs[n][0].envs) * pairs[n][1].size for n in order]
@@ -76,9 +71,7 @@ class Pack:
 
         self._cast = self.values[0].to(dtype)
         bound: dict[int, Tensor] = {}
-        for n, exact, cast in zip(
-            order, self.values[0].split(lengths), self._cast.split(lengths), strict=True
-        ):
+        for n, exact, cast in zip(order, self.values[0].split(lengths), self._cast.split(lengths), strict=True):
             member, part = pairs[n]
             # `.data` shares the memory but not the version counter, which BatchNorm's statistics would move.
             tensor = (exact if part.keeps_float32 else cast).view(part.stacked_shape).data
@@ -95,9 +88,7 @@ class Pack:
         """The flat gradient. The backward pass reaches the tensors in `also` too, for their hooks."""
         if not loss.requires_grad:  # frozen hosts with no seed
             return self._start[:0].clone()
-        gradients = torch.autograd.grad(loss, [*self.leaves, *also], materialize_grads=True)[
-            : len(self.leaves)
-        ]
+        gradients = torch.autograd.grad(loss, [*self.leaves, *also], materialize_grads=True)[: len(self.leaves)]
         flat: Tensor = _flatten_dense_tensors([self._start[:0], *gradients])
         return flat
 

@@ -18,9 +18,7 @@ _POINTWISE = (1, 1, 0, 1)
 
 
 @lru_cache(maxsize=1024)
-def _unfolding(
-    channels: int, length: int, geometry: Geometry, device: torch.device
-) -> tuple[int, Bags, Bags]:
+def _unfolding(channels: int, length: int, geometry: Geometry, device: torch.device) -> tuple[int, Bags, Bags]:
     """The output length, the (channel, position) row that each column reads, and the reverse."""
     kernel, stride, padding, dilation = geometry
     steps = (length + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
@@ -57,14 +55,10 @@ def run_chains(features: Tensor, widths: Sequence[int], chains: Sequence[Sequenc
 
 class _Chains(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, features: Tensor, widths: Sequence[int], chains: Sequence[Sequence[Link]], *_: Any
-    ) -> Tensor:
+    def forward(ctx: Any, features: Tensor, widths: Sequence[int], chains: Sequence[Sequence[Link]], *weights: Any) -> Tensor:
         batch, _, length = features.shape
         device, outputs, ctx.tapes = features.device, [], []
-        for values, chain in zip(
-            features.permute(1, 2, 0).contiguous().split_with_sizes(widths), chains, strict=True
-        ):
+        for values, chain in zip(features.permute(1, 2, 0).contiguous().split_with_sizes(widths), chains, strict=True):
             steps, tape = length, []
             for geometry, slope, weight, bias in chain:
                 folding = None
@@ -76,9 +70,7 @@ class _Chains(torch.autograd.Function):
                 values = torch.bmm(weight, columns) if bias is None else torch.baddbmm(bias, weight, columns)
                 if slope is not None:
                     torch._C._nn.leaky_relu_(values, slope)
-                tape.append(
-                    (weight, bias is not None, columns, folding, slope, None if slope is None else values)
-                )
+                tape.append((weight, bias is not None, columns, folding, slope, None if slope is None else values))
             outputs.append(values.view(-1, steps, batch))
             ctx.tapes.append(tape)
         ctx.widths, ctx.length = [output.shape[0] for output in outputs], length
@@ -97,10 +89,7 @@ class _Chains(torch.autograd.Function):
                 values = values.view(weight.shape[0], weight.shape[1], -1)
                 if slope is not None:
                     values = torch.ops.aten.leaky_relu_backward.default(values, output, slope, True)
-                to_weights += [
-                    values.sum(2, keepdim=True) if has_bias else None,
-                    torch.bmm(values, columns.mT),
-                ]
+                to_weights += [values.sum(2, keepdim=True) if has_bias else None, torch.bmm(values, columns.mT)]
                 if tape or ctx.needs_input_grad[0]:
                     values = torch.bmm(weight.mT, values)
                     values = _sum_rows(values.view(-1, batch), folding) if folding else values
@@ -108,9 +97,4 @@ class _Chains(torch.autograd.Function):
         if not ctx.needs_input_grad[0]:
             return None, None, None, *reversed(to_weights)
         rows = [values.view(-1, ctx.length, batch) for values in reversed(to_features)]
-        return (
-            (torch.cat(rows) if len(rows) > 1 else rows[0]).permute(2, 0, 1),
-            None,
-            None,
-            *reversed(to_weights),
-        )
+        return ((torch.cat(rows) if len(rows) > 1 else rows[0]).permute(2, 0, 1), None, None, *reversed(to_weights))

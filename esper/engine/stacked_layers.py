@@ -23,6 +23,7 @@ class Unfusable(Exception):
 class StackedLayer(nn.Module):
     """Its tensors are set from outside, each shaped as `shape` says, for any number of envs."""
 
+    layer: Any
     weight: Any = None
     bias: Any = None
 
@@ -38,9 +39,7 @@ class StackedLayer(nn.Module):
 class _Conv(StackedLayer):
     def __init__(self, layer: Any) -> None:
         super().__init__(layer)
-        if layer.padding_mode != "zeros" or (
-            layer.padding == "same" and any(k % 2 == 0 for k in layer.kernel_size)
-        ):
+        if layer.padding_mode != "zeros" or (layer.padding == "same" and any(k % 2 == 0 for k in layer.kernel_size)):
             raise Unfusable("it pads a convolution unevenly, or with other values than zeros")
         self.padding = layer._reversed_padding_repeated_twice[::-2]
 
@@ -57,24 +56,21 @@ class _Conv1d(_Conv):
         # Envs that share an input are one group with more outputs.
         groups = features.shape[1] // self.layer.in_channels * self.layer.groups
         weight, bias = (
-            t if t is None or len(t) == groups else t.view(groups, -1, t.shape[2])
-            for t in (self.weight, self.bias)
+            t if t is None or len(t) == groups else t.view(groups, -1, t.shape[2]) for t in (self.weight, self.bias)
         )
         return run_chains(features, [features.shape[1]], [[Link(self.geometry, None, weight, bias)]])
 
 
 def as_chain(module: nn.Module) -> list[Link] | None:
     """A bound module's links, if it is only 1-D convolutions with leaky ReLUs between them."""
-    layers = list(module) if type(module) is nn.Sequential else []
+    layers: list[Any] = list(module) if type(module) is nn.Sequential else []
     convs, between = layers[::2], layers[1::2]
     if len(convs) != len(between) + 1 or not all(type(conv) is _Conv1d for conv in convs):
         return None
     if not all(type(layer) is nn.LeakyReLU and layer.negative_slope >= 0 for layer in between):
         return None
     slopes = [*(layer.negative_slope for layer in between), None]
-    return [
-        Link(conv.geometry, slope, conv.weight, conv.bias) for conv, slope in zip(convs, slopes, strict=True)
-    ]
+    return [Link(conv.geometry, slope, conv.weight, conv.bias) for conv, slope in zip(convs, slopes, strict=True)]
 
 
 class _Conv2d(_Conv):
@@ -96,8 +92,7 @@ class _Linear(StackedLayer):
         else:  # on a feature map the layer runs across positions, once for each channel
             columns, width = features.permute(1, 2, 0), features.shape[1] // envs
             weight, bias = (
-                None if t is None else t[:, None].expand(-1, width, -1, -1).flatten(0, 1)
-                for t in (weight, bias)
+                None if t is None else t[:, None].expand(-1, width, -1, -1).flatten(0, 1) for t in (weight, bias)
             )
         output = torch.bmm(weight, columns) if bias is None else torch.baddbmm(bias, weight, columns)
         return output.view(-1, batch).T if features.ndim == 2 else output.permute(2, 0, 1)
@@ -125,8 +120,10 @@ class _GroupNorm(StackedLayer):
 
     def __init__(self, layer: nn.GroupNorm | nn.LayerNorm) -> None:
         super().__init__(layer)
-        is_group = isinstance(layer, nn.GroupNorm)
-        self.group_width = layer.num_channels // layer.num_groups if is_group else layer.normalized_shape[0]  # type: ignore
+        if isinstance(layer, nn.GroupNorm):
+            self.group_width = layer.num_channels // layer.num_groups
+        else:
+            self.group_width = layer.normalized_shape[0]
 
     def forward(self, features: Tensor) -> Tensor:
         batch, groups, eps = features.shape[0], features.shape[1] // self.group_width, self.layer.eps
@@ -154,9 +151,7 @@ class _StandardizeColumns(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         (normal,) = ctx.saved_tensors
         along = (gradient * normal).mean(1, keepdim=True)
-        return (gradient - gradient.mean(1, keepdim=True)).addcmul_(normal, along, value=-1).mul_(
-            ctx.scale
-        ), None
+        return (gradient - gradient.mean(1, keepdim=True)).addcmul_(normal, along, value=-1).mul_(ctx.scale), None
 
 
 def _scale_and_shift(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -167,9 +162,7 @@ def _scale_and_shift(features: Tensor, weight: Tensor, bias: Tensor | None) -> T
         lines = torch.addcmul(bias.view(-1).repeat(across), pixels.flatten(2), weight.view(-1).repeat(across))
         return lines.view(pixels.shape).permute(0, 3, 1, 2)
     channels = features.movedim(0, -1)
-    return (
-        (channels.flatten(1) * weight.view(-1, 1)).add_(bias.view(-1, 1)).view(channels.shape).movedim(-1, 0)
-    )
+    return (channels.flatten(1) * weight.view(-1, 1)).add_(bias.view(-1, 1)).view(channels.shape).movedim(-1, 0)
 
 
 class _ChannelAffine(StackedLayer):
@@ -193,11 +186,7 @@ class _Tanh(StackedLayer):
     """In float32 torch's own goes to MKL, which is several times slower than a sigmoid on AMD processors."""
 
     def forward(self, features: Tensor) -> Tensor:
-        return (
-            _FastTanh.apply(features)
-            if features.dtype == torch.float32 and features.is_cpu
-            else features.tanh()
-        )
+        return _FastTanh.apply(features) if features.dtype == torch.float32 and features.is_cpu else features.tanh()
 
 
 class _MaxPool2d(StackedLayer):

@@ -111,8 +111,5 @@ def _window(values: Tensor, part: Part, shape: Sequence[int]) -> Tensor:
     if shape == part.shape:
         return whole
     return whole[
-        tuple(
-            slice((full - size) // 2, (full + size) // 2)
-            for full, size in zip(part.shape, shape, strict=True)
-        )
+        tuple(slice((full - size) // 2, (full + size) // 2) for full, size in zip(part.shape, shape, strict=True))
     ]

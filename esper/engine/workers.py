@@ -108,9 +108,7 @@ class WorkerPool:
 
     def _everywhere(self, method: str, *arguments: Any) -> list[Any]:
         def share_of(share: slice) -> list[Any]:
-            return [
-                value[share] if isinstance(value, Record | Tensor | list) else value for value in arguments
-            ]
+            return [value[share] if isinstance(value, Record | Tensor | list) else value for value in arguments]
 
         pipes = self._pipes[: len(self._shares) - 1]
         for pipe, share in zip(pipes, self._shares[1:], strict=True):

@@ -39,9 +39,23 @@ class Moment(Record):
 class Episodes:
     """One episode for each instance, side by side. An engine serves one such batch at a time."""
 
-    def __init__(
-        self, setup: Setup, instances: Sequence[Instance], plans: Sequence[Plan] | None = None
-    ) -> None:
+    setup: Setup
+    count: int
+    length: int
+    gamma: float
+    steps: int
+    state: SlotState
+    ledger: SeedLedger
+    now: Measurement
+    losses: Tensor  # [env, step], from before the first step on
+    qualities: Tensor  # likewise
+    last_op: Tensor  # [env]
+    last_success: Tensor  # [env]
+    host_parameters: Tensor  # [env]
+    budget: Tensor  # [env]
+    seed_parameters: Tensor  # [env, slot]
+
+    def __init__(self, setup: Setup, instances: Sequence[Instance], plans: Sequence[Plan] | None = None) -> None:
         """The seeds in an env's plan start as fossils."""
         self.setup, self.instances, self.count = setup, list(instances), len(instances)
         self.config, self.catalog, self.engine = setup.config.env, setup.catalog, setup.engine
@@ -61,19 +75,12 @@ class Episodes:
         report = self.engine.reset(self.instances, self.seeds)
         self._entry_loss: dict[Split, Tensor] = {"monitor": report.validation.loss[:, :1]}
         if not report.validation.loss.isfinite().all():
-            raise EsperError(
-                "The validation loss is not finite before any training. Check the data and the model."
-            )
+            raise EsperError("The validation loss is not finite before any training. Check the data and the model.")
         self.now = self._measure(report, "monitor")
-        self.losses, self.qualities = (
-            self.now.loss[:, None],
-            self.now.quality[:, None],
-        )  # [env, step], from entry on
+        self.losses, self.qualities = (self.now.loss[:, None], self.now.quality[:, None])
         self.history: list[Moment] = []
         self._conclude("monitor", rolled_back=~self.last_success)
-        if (
-            not setup.task.objective.has_accuracy
-        ):  # quality is then relative to the entry loss on the same data
+        if not setup.task.objective.has_accuracy:  # quality is then relative to the entry loss on the same data
             for split in setup.task.final_splits:
                 self._entry_loss[split] = self.engine.evaluate(self.seeds, split).loss[:, :1]
 
@@ -84,9 +91,7 @@ class Episodes:
     @property
     def seeds(self) -> Seeds:
         state = self.state
-        return Seeds(
-            state.blueprint, state.blend, state.alpha, state.seed_lr, probe=state.blended & state.live
-        )
+        return Seeds(state.blueprint, state.blend, state.alpha, state.seed_lr, probe=state.blended & state.live)
 
     @property
     def standing(self) -> Standing:
@@ -123,9 +128,7 @@ class Episodes:
         score, shaping = self.setup.reward(Transition(standing, self.standing, self.done, self.gamma), config)
         return Reward(score, shaping, -config.rollback_penalty * tripped)
 
-    def measure_whole(
-        self, split: Split = "validation", probe: Tensor | None = None
-    ) -> tuple[Validation, Tensor]:
+    def measure_whole(self, split: Split = "validation", probe: Tensor | None = None) -> tuple[Validation, Tensor]:
         """The models as they stand, and their `[env, 1 + slot]` quality.
 
         This is the only way to the test data, and only reports take it.
@@ -172,9 +175,7 @@ class Episodes:
                     raise unknown("blueprint", seed.blueprint, self.catalog.names)
                 at, blueprint = (env, names.index(seed.site)), self.catalog.names.index(seed.blueprint)
                 if state.stage[at] != Stage.DORMANT or not self.catalog.fits[at[1], blueprint]:
-                    raise EsperError(
-                        f"{seed.blueprint} does not fit at {seed.site}, or the slot is named twice."
-                    )
+                    raise EsperError(f"{seed.blueprint} does not fit at {seed.site}, or the slot is named twice.")
                 state.stage[at], state.blueprint[at] = int(Stage.FOSSILIZED), blueprint
                 state.blend[at], state.seed_lr[at] = CHOICES["blend"].index(seed.blend), seed.seed_lr
                 state.alpha[at] = state.alpha_target[at] = seed.alpha
@@ -206,10 +207,7 @@ class Episodes:
         self.state = remove(self.state, tripped[:, None] & self.state.live)
         restored = self._measure(self.engine.roll_back(self.seeds, tripped, self.steps, split), split)
         self.now = self.now.replaced_where(tripped, restored)
-        self.last_op, self.last_success = (
-            self.last_op.masked_fill(tripped, Op.WAIT),
-            self.last_success | tripped,
-        )
+        self.last_op, self.last_success = (self.last_op.masked_fill(tripped, Op.WAIT), self.last_success | tripped)
 
     def _conclude(self, split: Split, rolled_back: Tensor) -> None:
         """Bring the gates, the masks and the standing up to date with the latest measurement."""

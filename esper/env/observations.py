@@ -104,12 +104,7 @@ _SLOT: Table = {
 }
 _SITE: Table = {
     ("depth", "log_width", "log_positions", *_KINDS): _of_sites(
-        lambda s: [
-            s.depth,
-            math.log10(s.width),
-            math.log10(math.prod(s.positions)),
-            *(s.kind is k for k in Kind),
-        ]
+        lambda s: [s.depth, math.log10(s.width), math.log10(math.prod(s.positions)), *(s.kind is k for k in Kind)]
     ),
     tuple(SENSORS): lambda e: e.now.sensors,
     _BLENDS: lambda e: F.one_hot(e.state.blend, len(_BLENDS)) * e.state.active[..., None],
@@ -151,11 +146,7 @@ class Observation(Record):
 def observe(episodes: Episodes) -> Observation:
     def compute(table: Table, rank: int) -> Tensor:
         columns = (feature(episodes) for feature in table.values())
-        return (
-            torch.cat([c if c.ndim == rank else c[..., None] for c in columns], -1)
-            .float()
-            .nan_to_num(0, 0, 0)
-        )
+        return torch.cat([c if c.ndim == rank else c[..., None] for c in columns], -1).float().nan_to_num(0, 0, 0)
 
     return Observation(
         base=compute(_BASE, 2),

@@ -60,9 +60,7 @@ def potential(standing: Standing) -> Tensor:
 def contribution(step: Transition, config: RewardConfig) -> tuple[Tensor, Tensor]:
     # Potential-based (Ng et al., 1999), and zero at the end, so the shaping sums to nothing.
     ahead = 0 if step.final else step.gamma * potential(step.after)
-    return step.gamma * step.after.score - step.before.score, config.shaping * (
-        ahead - potential(step.before)
-    )
+    return step.gamma * step.after.score - step.before.score, config.shaping * (ahead - potential(step.before))
 
 
 def loss(step: Transition, config: RewardConfig) -> tuple[Tensor, Tensor]:

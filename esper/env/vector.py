@@ -34,26 +34,20 @@ class GrowthEnv(VectorEnv[Arrays, Any, Any]):
             sites=spaces.Box(-np.inf, np.inf, (slots, len(SITE_FEATURES))),
             blueprint=spaces.Box(-1, blueprints - 1, (slots,), np.int64),
         )
-        self.single_action_space = spaces.MultiDiscrete(
-            [len(Op), slots, blueprints, *map(len, CHOICES.values())]
-        )
+        self.single_action_space = spaces.MultiDiscrete([len(Op), slots, blueprints, *map(len, CHOICES.values())])
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
         self._seed, self._groups_drawn = config.seed, 0
 
     def instances(self, pool: Pool, indices: Sequence[int], seed: int | None = None) -> list[Instance]:
-        return [
-            self.setup.task.instance(self.config.seed if seed is None else seed, pool, i) for i in indices
-        ]
+        return [self.setup.task.instance(self.config.seed if seed is None else seed, pool, i) for i in indices]
 
     def start(self, instances: Sequence[Instance], plans: Sequence[Plan] | None = None) -> Episodes:
         """Begin one episode on each instance, in place of any that are under way."""
         self.episodes = Episodes(self.setup, instances, plans)
         return self.episodes
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Arrays, Arrays]:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Arrays, Arrays]:
         """`options={"plan": [PlannedSeed(...), ...]}` starts every env with those seeds as fossils."""
         super().reset(seed=seed)
         if seed is not None:
@@ -75,13 +69,7 @@ class GrowthEnv(VectorEnv[Arrays, Any, Any]):
             reward = self.episodes.step(torch.as_tensor(actions).long().cpu()).total.double().numpy()
             observation, info = self._observe()
         # The horizon is a true terminal, since progress is observed. Nothing is ever truncated.
-        return (
-            observation,
-            reward,
-            np.full(self.num_envs, self.episodes.done),
-            np.zeros(self.num_envs, bool),
-            info,
-        )
+        return (observation, reward, np.full(self.num_envs, self.episodes.done), np.zeros(self.num_envs, bool), info)
 
     def _observe(self) -> tuple[Arrays, Arrays]:
         seen = self.episodes.observe()

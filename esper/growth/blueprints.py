@@ -7,14 +7,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from esper.errors import EsperError, unknown
-from esper.growth.layers import (
-    ChannelAffine,
-    ChannelAttention,
-    PositionMixer,
-    SelfAttention,
-    activation,
-    zeroed,
-)
+from esper.growth.layers import ChannelAffine, ChannelAttention, PositionMixer, SelfAttention, activation, zeroed
 from esper.growth.sites import Kind, Mixing, Site
 
 Builder = Callable[[Site], nn.Module]
@@ -67,9 +60,7 @@ def _conv(site: Site, inputs: int, outputs: int, kernel: int, groups: int = 1) -
 
 def _two_convs(site: Site, hidden: int, first: int, second: int, groups: int = 1) -> nn.Module:
     return nn.Sequential(
-        _conv(site, site.width, hidden, first, groups),
-        activation(),
-        zeroed(_conv(site, hidden, site.width, second)),
+        _conv(site, site.width, hidden, first, groups), activation(), zeroed(_conv(site, hidden, site.width, second))
     )
 
 
@@ -116,17 +107,13 @@ def _is_flat(site: Site) -> bool:
 
 def _low_rank(site: Site, rank: int) -> nn.Module:
     """Hu et al., 2022."""
-    return nn.Sequential(
-        nn.Linear(site.width, rank, bias=False), zeroed(nn.Linear(rank, site.width, bias=False))
-    )
+    return nn.Sequential(nn.Linear(site.width, rank, bias=False), zeroed(nn.Linear(rank, site.width, bias=False)))
 
 
 def _mlp(site: Site, hidden: int) -> nn.Module:
     # A transformer's residual stream can be hundreds of times unit size.
     first = [nn.LayerNorm(site.width, elementwise_affine=False)] if site.kind is Kind.TOKENS else []
-    return nn.Sequential(
-        *first, nn.Linear(site.width, hidden), activation(), zeroed(nn.Linear(hidden, site.width))
-    )
+    return nn.Sequential(*first, nn.Linear(site.width, hidden), activation(), zeroed(nn.Linear(hidden, site.width)))
 
 
 @register_blueprint("lora", fits=_is_flat)
@@ -150,8 +137,7 @@ def mlp(site: Site) -> nn.Module:
 
 
 @register_blueprint(
-    "self_attention",
-    fits=lambda s: s.kind is Kind.TOKENS and len(s.positions) == 1 and s.mixing is not Mixing.NONE,
+    "self_attention", fits=lambda s: s.kind is Kind.TOKENS and len(s.positions) == 1 and s.mixing is not Mixing.NONE
 )
 def self_attention(site: Site) -> nn.Module:
     inner = 2 * min(max(site.width // 4, 2), 32)

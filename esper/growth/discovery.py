@@ -62,12 +62,7 @@ def _describe_site(name: str, features: Tensor, layer: _Layer | None) -> Site | 
 
 
 def _axes_moved(node: Any, since: Any) -> bool:
-    if (
-        node is None
-        or since is None
-        or not node.next_functions
-        or node._sequence_nr() <= since._sequence_nr()
-    ):
+    if node is None or since is None or not node.next_functions or node._sequence_nr() <= since._sequence_nr():
         return False
     moves = any(word in node.name() for word in ("Permute", "Transpose", "View", "Reshape"))
     return moves or any(_axes_moved(source, since) for source, _ in node.next_functions)
@@ -84,10 +79,7 @@ class Trace:
         self._calls: list[_Call] = []
         self._layer: _Layer | None = None
         self._depth = 0
-        hooks = [
-            host.get_submodule(name).register_forward_hook(partial(self._record, name))
-            for name in self._names
-        ]
+        hooks = [host.get_submodule(name).register_forward_hook(partial(self._record, name)) for name in self._names]
         for parameter in host.parameters():
             parameter.requires_grad_(parameter.is_floating_point())
         with torch.enable_grad():
@@ -101,15 +93,13 @@ class Trace:
 
     def _record(self, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
         features = features_of(output)
-        if features is None or not features.is_floating_point() or features.ndim < 2:
+        if not features.is_floating_point() or features.ndim < 2:
             self._calls.append(_Call(name, None, None, self._depth))
             return
         if layer := _describe_layer(module, features):
             self._layer = layer
             self._depth += any(parameter.ndim > 1 for parameter in module.parameters())
-        self._calls.append(
-            _Call(name, _describe_site(name, features, self._layer), features.grad_fn, self._depth)
-        )
+        self._calls.append(_Call(name, _describe_site(name, features, self._layer), features.grad_fn, self._depth))
 
     def _obstacle(self, call: _Call) -> str | None:
         if self._runs[call.name] > 1:
@@ -129,9 +119,7 @@ class Trace:
         usable = {site.name for site in self.usable()}
         chosen: set[str] = set()
         for pattern in patterns:
-            matches = [
-                n for n in self._names if n.count(".") == pattern.count(".") and fnmatchcase(n, pattern)
-            ]
+            matches = [n for n in self._names if n.count(".") == pattern.count(".") and fnmatchcase(n, pattern)]
             if not matches:
                 raise unknown("module", pattern, self._names)
             if not usable.intersection(matches):
@@ -142,11 +130,7 @@ class Trace:
 
     def best(self, count: int) -> list[Site]:
         """Up to `count` sites, spread over the host's depth, at the ends of its blocks."""
-        calls = [
-            c
-            for c in self._calls
-            if c.node is not None and not self._obstacle(c) and 0 < c.depth < self._depth
-        ]
+        calls = [c for c in self._calls if c.node is not None and not self._obstacle(c) and 0 < c.depth < self._depth]
         if not calls:
             raise EsperError(
                 "The model has no usable site: no module between two of its weight layers returns a feature "

@@ -71,7 +71,7 @@ def _program(model: nn.Module, example: Signature) -> ExportedProgram:
             is_tokens = tensor.ndim == 2 and not tensor.is_floating_point()
             shapes[tensor] = {0: Dim.DYNAMIC} | ({1: Dim.AUTO} if is_tokens else {})
     try:
-        program = torch.export.export(model, args, kwargs, dynamic_shapes=shapes)
+        program = torch.export.export(model, args, kwargs, dynamic_shapes=shapes.dynamic_shapes(model, args, kwargs))
     except Exception as error:  # tracing runs the user's code, which may raise anything
         raise EsperError(
             f"torch.export cannot trace this model with a free batch size: {str(error).strip().splitlines()[0]} "
@@ -110,9 +110,7 @@ def rebuild(model: nn.Module, folder: str | Path) -> nn.Module:
     except ValidationError as error:
         raise EsperError(f"{folder / 'plan.json'} is not a growth plan: {describe(error)}") from None
     except (OSError, UnicodeError, safetensors.SafetensorError) as error:
-        raise EsperError(
-            f"{folder} does not hold a whole plan.json and weights.safetensors: {error}"
-        ) from None
+        raise EsperError(f"{folder} does not hold a whole plan.json and weights.safetensors: {error}") from None
     if stored.format > PLAN_FORMAT:
         raise EsperError(f"{folder} has format {stored.format}, from a newer Esper. Upgrade to read it.")
     grown, sites = growable_copy(model).eval(), {site.name: site for site in stored.sites}

@@ -80,9 +80,7 @@ class SelfAttention(nn.Module):
         self.out = nn.Linear(inner, width)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        query, key, value = (
-            self.project(tokens).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).unbind(0)
-        )
+        query, key, value = self.project(tokens).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).unbind(0)
         attended = F.scaled_dot_product_attention(query, key, value, is_causal=self.causal)
         output: Tensor = self.out(torch.cat(attended.unbind(1), -1))
         return output

@@ -37,9 +37,7 @@ def probe_mixing(
             for site in sites:
                 in_step = site.kind is Kind.TOKENS and site.positions == inputs.shape[1:2]
                 verdict = Mixing.FREE if free else Mixing.CAUSAL if in_step else Mixing.NONE
-                safe = verdict is not Mixing.NONE and all(
-                    probe.is_heard(x, site, end) for end, x in padded.items()
-                )
+                safe = verdict is not Mixing.NONE and all(probe.is_heard(x, site, end) for end, x in padded.items())
                 verdicts.append(verdict if safe else Mixing.NONE)
             return verdicts
     except (RuntimeError, ValueError, IndexError, AssertionError):  # the host refuses the probe's inputs
@@ -77,14 +75,9 @@ class _Probe:
             size = changed.shape[own_axis]
             # Unpadded convolutions shift the positions, which hides whether an output for each one looks ahead.
             shifted = (
-                output.ndim > 2
-                and size < length
-                and length % size
-                and size != inputs.shape[own_axis % inputs.ndim]
+                output.ndim > 2 and size < length and length % size and size != inputs.shape[own_axis % inputs.ndim]
             )
-            if size > 1 and (
-                shifted or not changed.narrow(own_axis, 0, max(length // 2 * size // length, 1)).any()
-            ):
+            if size > 1 and (shifted or not changed.narrow(own_axis, 0, max(length // 2 * size // length, 1)).any()):
                 return False
         return True
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
@@ -35,9 +36,7 @@ class Site:
     @property
     def shape(self) -> tuple[int, ...]:
         """Of one example's features."""
-        return (
-            (self.width, *self.positions) if self.kind is Kind.FEATURE_MAP else (*self.positions, self.width)
-        )
+        return (self.width, *self.positions) if self.kind is Kind.FEATURE_MAP else (*self.positions, self.width)
 
     @property
     def size(self) -> int:
@@ -49,11 +48,11 @@ class Site:
         return channels_first.reshape(*channels_first.shape[:2], -1)
 
 
-def features_of(output: Any) -> Tensor | None:
-    """A module's features: its output, or the first tensor of a tuple, dict or Hugging Face output."""
+def features_of(output: Any) -> Tensor:
+    """A module's features: its output, or the first tensor of a tuple, dict or Hugging Face output; empty if none."""
     if isinstance(output, Tensor):
         return output
-    return next((leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)), None)
+    return next((leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)), torch.empty(0))
 
 
 def with_features(output: Any, features: Tensor) -> Any:

@@ -25,8 +25,7 @@ def _figure(title: str, data: list[Any], **layout: Any) -> Figure:
     margin = {"l": 55, "r": 15, "t": 40, "b": 45}
     return {
         "data": data,
-        "layout": {"title": {"text": escape(title), "font": {"size": 14}}, "margin": margin, "height": 280}
-        | layout,
+        "layout": {"title": {"text": escape(title), "font": {"size": 14}}, "margin": margin, "height": 280} | layout,
     }
 
 
@@ -52,11 +51,7 @@ def curve(metric: Metric, runs: dict[str, RunFolder]) -> Figure | None:
                     "y": [float(f"{sum(y for _, y in each) / len(each):.4g}") for each in bins],
                     "name": escape(": ".join(parts)),
                     "mode": "lines" if len(bins) > 3 else "lines+markers",
-                    "line": {
-                        "color": colour,
-                        "width": 1.6,
-                        "dash": _DASHES[number % 4 if len(names) > 1 else 0],
-                    },
+                    "line": {"color": colour, "width": 1.6, "dash": _DASHES[number % 4 if len(names) > 1 else 0]},
                 }
             )
     layout = {"xaxis": _axis("env_steps"), "showlegend": len(lines) > 1, "legend": {"font": {"size": 10}}}
@@ -72,9 +67,7 @@ def outcome_map(outcomes: list[dict[str, Any]]) -> Figure:
         "x": [escape(name) for name in blueprints],
         "y": [escape(name) for name in slots],
         "z": [[cell and cell["contribution"] for cell in row] for row in grid],
-        "text": [
-            [f"{cell['fossilized']}/{cell['germinated']}" if cell else "" for cell in row] for row in grid
-        ],
+        "text": [[f"{cell['fossilized']}/{cell['germinated']}" if cell else "" for cell in row] for row in grid],
         "texttemplate": "%{text}",
         "colorscale": "RdBu",
         "zmid": 0,
@@ -136,9 +129,7 @@ def timeline(episode: dict[str, Any]) -> Figure:
             if stage == "GERMINATED":
                 place = {"x": span[0] - 1, "y": 0.8, "yref": axis, "xanchor": "left", "showarrow": False}
                 notes.append({"text": escape(slot["blueprint"][span[0]]), **place})
-    return _figure(
-        "Growth timeline", data, height=340 + 70 * len(slots), shapes=shapes, annotations=notes, **layout
-    )
+    return _figure("Growth timeline", data, height=340 + 70 * len(slots), shapes=shapes, annotations=notes, **layout)
 
 
 def leads(evaluation: dict[str, Any]) -> Figure:

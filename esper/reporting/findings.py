@@ -36,9 +36,7 @@ def _policy(rows: Sequence[Row], episodes_per_rollout: int) -> Iterator[Finding]
             yield Finding(text, "ppo.lr and ppo.entropy_coef, or run esper.levers")
         early = _series(rows[: max(500 // episodes_per_rollout, 2)], name)
         if early and early[-1] < entropy.low and max(recent[-2:]) < entropy.low:
-            yield Finding(
-                f"The {head} head collapsed early, and no longer explores.", "ppo.entropy_coef and ppo.lr"
-            )
+            yield Finding(f"The {head} head collapsed early, and no longer explores.", "ppo.entropy_coef and ppo.lr")
     if len(rows) >= 3 and min(_series(rows[-3:], "action/op_wait")) > 0.99:
         yield Finding("The policy only waits.", "reward.rent and env.param_budget")
 
@@ -53,13 +51,9 @@ def _critic(rows: Sequence[Row]) -> Iterator[Finding]:
         if means[-1] < definition(name).low:
             yield Finding(f"The value-return correlation is low ({means[-1]:.2f}).", "ppo.value_coef")
         elif means[-1] < max(means) - 0.35:
-            yield Finding(
-                f"The value-return correlation fell from {max(means):.2f} to {means[-1]:.2f}.", "ppo.lr"
-            )
+            yield Finding(f"The value-return correlation fell from {max(means):.2f} to {means[-1]:.2f}.", "ppo.lr")
     errors = _series(rows[-4 * _WINDOW :], "value/bellman_error")
-    if len(errors) >= _WINDOW and max(errors[1:]) > max(
-        5 * median(errors), definition("value/bellman_error").high
-    ):
+    if len(errors) >= _WINDOW and max(errors[1:]) > max(5 * median(errors), definition("value/bellman_error").high):
         text = f"The Bellman error spiked to {max(errors[1:]):.1f}, from about {median(errors):.1f}."
         yield Finding(text, "ppo.lr and reward.rollback_penalty")
 
@@ -70,13 +64,10 @@ def _observations(rows: Sequence[Row]) -> Iterator[Finding]:
         if (share := fmean(_series(rows[-_WINDOW:], name))) > saturation.high:
             feature, _, bound = name.removeprefix("saturation/").rpartition("_")
             setting = (
-                "task.optimizer.lr and env.batches_per_step"
-                if feature.startswith("raw_")
-                else "policy.ignore_features"
+                "task.optimizer.lr and env.batches_per_step" if feature.startswith("raw_") else "policy.ignore_features"
             )
             yield Finding(f"{feature} is at its {bound} bound in {share:.0%} of observations.", setting)
     if len(rows) > 1 and rows[-1]["normalizer/count"] <= rows[-2]["normalizer/count"]:
         yield Finding(
-            "The observation normalizer has stopped updating.",
-            "callbacks, for one that replaces or freezes it",
+            "The observation normalizer has stopped updating.", "callbacks, for one that replaces or freezes it"
         )

@@ -19,19 +19,12 @@ def write_report(folders: Sequence[Path], path: Path) -> None:
     differing = [key for key in keys if len({run.overrides.get(key) for run in found}) > 1]
     runs = {}
     for run in found:
-        label = (
-            " ".join(f"{key}={run.overrides[key]}" for key in differing if key in run.overrides)
-            or run.path.name
-        )
+        label = " ".join(f"{key}={run.overrides[key]}" for key in differing if key in run.overrides) or run.path.name
         runs[label if label not in runs else f"{label} ({run.path.parent.name}/{run.path.name})"] = run
     curves = {
         section: [(m, figure) for m in METRICS if m.section == section and (figure := charts.curve(m, runs))]
         for section in SECTIONS
     }
-    template = Environment(autoescape=True).from_string(
-        files(__package__).joinpath("page.html").read_text("utf-8")
-    )
-    page = template.render(
-        runs=runs, differing=differing, curves=curves, charts=charts, plotly=get_plotlyjs()
-    )
+    template = Environment(autoescape=True).from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
+    page = template.render(runs=runs, differing=differing, curves=curves, charts=charts, plotly=get_plotlyjs())
     write_atomically(path, page.encode())

@@ -37,9 +37,7 @@ def format_rows(rows: Sequence[Row], columns: Sequence[str], header: bool) -> st
     if header:
         writer.writeheader()
     # A whole number is written as one, so that a row reads the same after a resume has rewritten it.
-    writer.writerows(
-        {name: int(v) if float(v).is_integer() else v for name, v in row.items()} for row in rows
-    )
+    writer.writerows({name: int(v) if float(v).is_integer() else v for name, v in row.items()} for row in rows)
     return text.getvalue()
 
 
@@ -69,8 +67,7 @@ class RunFolder:
     def read(cls, path: Path) -> "RunFolder":
         typed = path / ".hydra" / "overrides.yaml"
         overrides = dict(
-            override.partition("=")[::2]
-            for override in (yaml.safe_load(typed.read_bytes()) if typed.exists() else [])
+            override.partition("=")[::2] for override in (yaml.safe_load(typed.read_bytes()) if typed.exists() else [])
         )
         files = (_read_json(path / f"{name}.json") for name in ("diagnostics", "summary", "evaluation"))
         return cls(path, overrides, read_rows(path / "metrics.csv"), *files)

@@ -11,9 +11,5 @@ def require_key() -> None:
     import wandb
 
     settings = wandb.setup().settings
-    if not (
-        os.environ.get("WANDB_API_KEY") or settings.identity_token_file or get_netrc_auth(settings.base_url)
-    ):
-        raise EsperError(
-            "W&B has no API key. Run `wandb login` or set WANDB_API_KEY; logger=offline needs neither."
-        )
+    if not (os.environ.get("WANDB_API_KEY") or settings.identity_token_file or get_netrc_auth(settings.base_url)):
+        raise EsperError("W&B has no API key. Run `wandb login` or set WANDB_API_KEY; logger=offline needs neither.")

@@ -67,27 +67,18 @@ class _Raw(Arrays):
     def take(self, indices: Tensor) -> Batch:
         inputs, labels = super().take(indices)
         prepared = self.prepare.forward(inputs)
-        return prepared.contiguous(
-            memory_format=torch.channels_last
-        ) if prepared.ndim == 4 else prepared, labels
+        return prepared.contiguous(memory_format=torch.channels_last) if prepared.ndim == 4 else prepared, labels
 
 
 class ArrayTask(IndexedTask):
     def __init__(
-        self,
-        config: GrowthConfig,
-        parts: list[Arrays],
-        channel_axis: int | None,
-        labels: list[Any],
-        columns: Tensor,
+        self, config: GrowthConfig, parts: list[Arrays], channel_axis: int | None, labels: list[Any], columns: Tensor
     ) -> None:
         """`parts` are train, validation and test. The targets' value `columns[k]` stands for `labels[k]`."""
         super().__init__(config)
         self.labels, self.columns = labels, columns
         self.prepare = Prepare(parts[0].inputs[:2000], channel_axis).to(self.device)
-        self._splits = [
-            _Raw(part.inputs.to(self.device), part.targets.to(self.device), self.prepare) for part in parts
-        ]
+        self._splits = [_Raw(part.inputs.to(self.device), part.targets.to(self.device), self.prepare) for part in parts]
         self.channels, *self.positions = self.prepare.arrange(parts[0].inputs[:1]).shape[1:]
 
     def splits(self, instance: Instance) -> Splits:
@@ -109,27 +100,14 @@ class ArrayTask(IndexedTask):
         return Signature((self._splits[1].inputs[:2],))
 
     def metadata(self) -> dict[str, Any]:
-        mean, std = (
-            t.reshape(self.channels, -1)[:, 0].tolist() for t in (self.prepare.shift, 1 / self.prepare.scale)
-        )
-        return {
-            "labels": self.labels,
-            "input_shape": list(self._splits[0].inputs.shape[1:]),
-            "mean": mean,
-            "std": std,
-        }
+        mean, std = (t.reshape(self.channels, -1)[:, 0].tolist() for t in (self.prepare.shift, 1 / self.prepare.scale))
+        return {"labels": self.labels, "input_shape": list(self._splits[0].inputs.shape[1:]), "mean": mean, "std": std}
 
 
 def benchmark_task(
-    config: GrowthConfig,
-    train: Arrays,
-    test: Arrays,
-    channel_axis: int | None,
-    kind: type[ArrayTask] = ArrayTask,
+    config: GrowthConfig, train: Arrays, test: Arrays, channel_axis: int | None, kind: type[ArrayTask] = ArrayTask
 ) -> ArrayTask:
     """For a data set with an official test split and labels from 0. Validation comes out of the training rows."""
     train = train[torch.randperm(len(train), generator=generator("split"))]
     held, classes = min(MAX_HELD_OUT, len(train) // 6), int(max(train.targets.max(), test.targets.max())) + 1
-    return kind(
-        config, [train[held:], train[:held], test], channel_axis, list(range(classes)), torch.arange(classes)
-    )
+    return kind(config, [train[held:], train[:held], test], channel_axis, list(range(classes)), torch.arange(classes))

@@ -1,10 +1,12 @@
 """What an env asks of a task."""
 
 import math
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from importlib import import_module
 from typing import Any, Literal, Protocol
 
 import torch
@@ -41,6 +43,8 @@ class Task(ABC):
     def __init__(self, config: GrowthConfig) -> None:
         self.config = config
         self.device = torch.device(config.env.device)
+        if config.env.device == "cuda" and "LOCAL_RANK" in os.environ:  # a GPU for each rank
+            self.device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
         self.make_optimizer = build("task.optimizer", config.task.optimizer, _partial_=True)
 
     @abstractmethod
@@ -92,9 +96,7 @@ class Task(ABC):
             trace = Trace(host, lambda model: self.objective(model, batch))
             sites = trace.named(names) if names else trace.best(slots.count)
             if len(sites) < slots.count and not slots.names and not slots.at_most:
-                raise EsperError(
-                    f"slots.count is {slots.count}, but the host has {len(sites)} sites; lower it."
-                )
+                raise EsperError(f"slots.count is {slots.count}, but the host has {len(sites)} sites; lower it.")
             return self.with_mixing(host, trace, sites)
 
     def with_mixing(self, host: nn.Module, trace: Trace, sites: list[Site]) -> list[Site]:
@@ -180,14 +182,15 @@ def load_task(config: GrowthConfig) -> Task:
     try:
         torch.empty(0, device=config.env.device)
     except (RuntimeError, AssertionError) as error:  # a build of torch without CUDA asserts
-        raise EsperError(
-            f"env.device={config.env.device} cannot be used: {str(error).splitlines()[0]}"
-        ) from None
+        raise EsperError(f"env.device={config.env.device} cannot be used: {str(error).splitlines()[0]}") from None
+    for module in config.imports:
+        try:
+            import_module(module)
+        except ImportError as error:
+            raise EsperError(f"imports names {module}, which cannot be imported: {error}") from None
     try:
         loader = get_object(config.task.loader)
     except (ImportError, ValueError):
-        raise EsperError(
-            f"task.loader={config.task.loader} cannot be imported; check its spelling."
-        ) from None
+        raise EsperError(f"task.loader={config.task.loader} cannot be imported; check its spelling.") from None
     task: Task = loader(config)
     return task

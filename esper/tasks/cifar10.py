@@ -27,18 +27,16 @@ def load(config: GrowthConfig) -> ArrayTask:
     contents = _read(path)
     for name in FILES:
         if name not in contents:
-            raise EsperError(
-                f"{path} has no {name}. Set task.data.path to cifar-10-binary.tar.gz or its folder."
-            )
+            raise EsperError(f"{path} has no {name}. Set task.data.path to cifar-10-binary.tar.gz or its folder.")
         if not contents[name] or len(contents[name]) % _RECORD:
             raise EsperError(f"{name} in {path} is truncated. Fetch it again.")
     parts = []
     for names in (FILES[:-1], FILES[-1:]):
-        records = torch.from_numpy(
-            np.concatenate([np.frombuffer(contents[n], np.uint8) for n in names])
-        ).view(-1, _RECORD)
+        records = torch.from_numpy(np.concatenate([np.frombuffer(contents[n], np.uint8) for n in names])).view(
+            -1, _RECORD
+        )
         parts.append(Arrays(records[:, 1:].view(-1, 3, 32, 32), records[:, 0].long()))
-    return benchmark_task(config, *parts, channel_axis=1)
+    return benchmark_task(config, parts[0], parts[1], channel_axis=1)
 
 
 def _read(path: Path) -> dict[str, bytes]:
@@ -52,15 +50,9 @@ def _read(path: Path) -> dict[str, bytes]:
     try:
         with tarfile.open(path) as archive:  # read in place; nothing is ever extracted
             files = (
-                (PurePosixPath(member.name).name, archive.extractfile(member))
-                for member in archive
-                if member.isfile()
+                (PurePosixPath(member.name).name, archive.extractfile(member)) for member in archive if member.isfile()
             )
             return {name: file.read() for name, file in files if file and name in FILES}
     except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
-        reason = (
-            "is missing" if isinstance(error, FileNotFoundError) else "is truncated, or not a tar archive"
-        )
-        raise EsperError(
-            f"{path} {reason}. Set task.data.path to cifar-10-binary.tar.gz or its folder."
-        ) from None
+        reason = "is missing" if isinstance(error, FileNotFoundError) else "is truncated, or not a tar archive"
+        raise EsperError(f"{path} {reason}. Set task.data.path to cifar-10-binary.tar.gz or its folder.") from None

@@ -53,9 +53,7 @@ def read_npz(path: Path) -> tuple[np.ndarray, np.ndarray]:
     except EsperError:
         raise
     except OSError as error:
-        raise EsperError(
-            f"Cannot read {path}: {error.strerror}. Set task.data.path to an .npz file."
-        ) from None
+        raise EsperError(f"Cannot read {path}: {error.strerror}. Set task.data.path to an .npz file.") from None
     except (zipfile.BadZipFile, zlib.error, EOFError):
         raise EsperError(
             f"{path} is truncated, or not an .npz file. Write it with numpy.savez(x=..., y=...)."
@@ -105,9 +103,7 @@ def _fit_a_host(config: GrowthConfig, x: np.ndarray, y: np.ndarray) -> ArrayTask
     # file, nor its pixel range, nor how it spells its labels changes the result.
     arranged = inputs[:, None] if channel_axis is None else inputs.movedim(channel_axis, 1)
     direction = torch.randn(arranged[0].numel(), dtype=torch.float64, generator=generator("order"))
-    order = torch.cat([rows.flatten(1).double() @ direction for rows in arranged.split(1024)]).argsort(
-        stable=True
-    )
+    order = torch.cat([rows.flatten(1).double() @ direction for rows in arranged.split(1024)]).argsort(stable=True)
     first_seen = np.unique(codes[order], return_index=True)[1]
     columns = torch.from_numpy(first_seen.argsort().argsort())
     data = Arrays(inputs, columns[codes])
@@ -117,25 +113,17 @@ def _fit_a_host(config: GrowthConfig, x: np.ndarray, y: np.ndarray) -> ArrayTask
 def _encode_labels(y: np.ndarray) -> tuple[list[Any], Tensor]:
     """The sorted labels, and each row's index among them."""
     if y.size != len(y):
-        raise EsperError(
-            f"y has shape {y.shape}, but must hold one label a row. If it is one-hot, save y.argmax(1)."
-        )
+        raise EsperError(f"y has shape {y.shape}, but must hold one label a row. If it is one-hot, save y.argmax(1).")
     y = y.reshape(-1)
     if y.dtype.kind == "f":
         if not np.isfinite(y).all():
-            raise EsperError(
-                f"y holds NaN or infinity, first in row {np.argmin(np.isfinite(y))}. Drop that row."
-            )
+            raise EsperError(f"y holds NaN or infinity, first in row {np.argmin(np.isfinite(y))}. Drop that row.")
         if (y != y.round()).any():
-            raise EsperError(
-                "y holds fractions, and task=custom only classifies. Use `esper.grow` with a loss."
-            )
+            raise EsperError("y holds fractions, and task=custom only classifies. Use `esper.grow` with a loss.")
         y = y.astype(np.int64)
     labels, codes = np.unique(y if y.dtype.kind in "biu" else y.astype(str), return_inverse=True)
     if not 2 <= len(labels) <= len(y) // 2:
-        raise EsperError(
-            f"y has {len(labels)} distinct labels in {len(y)} rows, which is not a set of classes."
-        )
+        raise EsperError(f"y has {len(labels)} distinct labels in {len(y)} rows, which is not a set of classes.")
     return labels.tolist(), torch.from_numpy(codes)
 
 
@@ -145,13 +133,9 @@ def _find_channels(shape: tuple[int, ...], given: str | None) -> int | None:
         given = "first" if rank == 2 else "none"  # a vector's entries are its channels
     elif given is None and rank <= 4:
         first, last = shape[1] <= MAX_CHANNELS, shape[-1] <= MAX_CHANNELS
-        given = (
-            ("first" if first else "last") if first != last else "none" if rank == 3 and not first else None
-        )
+        given = ("first" if first else "last") if first != last else "none" if rank == 3 and not first else None
     if given is None and rank <= 4:
         raise EsperError(f"The layout of x, {shape}, is ambiguous. Set task.data.channels to first or last.")
     if given is None or not 2 <= rank + (given == "none") <= 4 or 0 in shape:
-        raise EsperError(
-            f"x has shape {shape}. Esper builds hosts for vectors, signals and images; bring a task.host."
-        )
+        raise EsperError(f"x has shape {shape}. Esper builds hosts for vectors, signals and images; bring a task.host.")
     return _CHANNEL_AXIS[given]

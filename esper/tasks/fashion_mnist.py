@@ -36,11 +36,9 @@ def load(config: GrowthConfig) -> ArrayTask:
     for image_path, label_path in (paths[:2], paths[2:]):
         images, labels = read_idx(image_path, rank=3), read_idx(label_path, rank=1)
         if len(images) != len(labels):
-            raise EsperError(
-                f"{image_path} has {len(images)} images, but {label_path} has {len(labels)} labels."
-            )
+            raise EsperError(f"{image_path} has {len(images)} images, but {label_path} has {len(labels)} labels.")
         parts.append(Arrays(images, labels.long()))
-    return benchmark_task(config, *parts, channel_axis=None)
+    return benchmark_task(config, parts[0], parts[1], channel_axis=None)
 
 
 def _locate(folder: Path, name: str) -> Path:
@@ -48,9 +46,7 @@ def _locate(folder: Path, name: str) -> Path:
     for candidate in (f"{name}.gz", name, name.replace("-idx", ".idx")):
         if (folder / candidate).is_file():
             return folder / candidate
-    raise EsperError(
-        f"{folder / name}.gz is missing. Set task.data.path to the folder with the four IDX files."
-    )
+    raise EsperError(f"{folder / name}.gz is missing. Set task.data.path to the folder with the four IDX files.")
 
 
 def _download(name: str) -> Path:

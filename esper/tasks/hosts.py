@@ -21,14 +21,10 @@ def strided_cnn(kernels: Sequence[int], width: int = 8, classes: int = 10) -> nn
         )
         for index, kernel in enumerate(kernels)
     }
-    return _named(
-        **blocks, pool=nn.AdaptiveAvgPool1d(1), flatten=nn.Flatten(), head=nn.Linear(width, classes)
-    )
+    return _named(**blocks, pool=nn.AdaptiveAvgPool1d(1), flatten=nn.Flatten(), head=nn.Linear(width, classes))
 
 
-def pooled_cnn(
-    channels: int, classes: int, widths: Sequence[int] = (8, 16, 32), rank: int = 2
-) -> nn.Sequential:
+def pooled_cnn(channels: int, classes: int, widths: Sequence[int] = (8, 16, 32), rank: int = 2) -> nn.Sequential:
     def layer(name: str) -> type[nn.Module]:
         found: type[nn.Module] = getattr(nn, f"{name}{rank}d")
         return found
@@ -42,9 +38,7 @@ def pooled_cnn(
         )
         for index, (inputs, outputs) in enumerate(zip([channels, *widths], widths, strict=False))
     }
-    return _named(
-        **blocks, pool=layer("AdaptiveAvgPool")(1), flatten=nn.Flatten(), head=nn.Linear(widths[-1], classes)
-    )
+    return _named(**blocks, pool=layer("AdaptiveAvgPool")(1), flatten=nn.Flatten(), head=nn.Linear(widths[-1], classes))
 
 
 def mlp(inputs: int, classes: int, width: int = 16, depth: int = 3) -> nn.Sequential:
@@ -59,9 +53,7 @@ class _TransformerBlock(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.attention = nn.Sequential(nn.LayerNorm(width), SelfAttention(width, width, heads=2, causal=True))
-        self.mlp = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, width), nn.GELU(), nn.Linear(width, width)
-        )
+        self.mlp = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.GELU(), nn.Linear(width, width))
 
     def forward(self, tokens: Tensor) -> Tensor:
         tokens = tokens + self.attention(tokens)
@@ -78,7 +70,5 @@ class CausalTransformer(nn.Module):
         self.head = nn.Linear(width, vocabulary)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        logits: Tensor = self.head(
-            self.norm(self.blocks(self.embedding(tokens) + self.position[: tokens.shape[1]]))
-        )
+        logits: Tensor = self.head(self.norm(self.blocks(self.embedding(tokens) + self.position[: tokens.shape[1]])))
         return logits

@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import safetensors.torch
@@ -14,7 +14,7 @@ from esper.errors import EsperError
 from esper.randomness import derive_seed, seeded_everywhere
 from esper.tasks.base import Arrays, IndexedTask, Instance, Pool, Splits
 from esper.tasks.cache import cached
-from esper.tasks.hosts import strided_cnn
+from esper.tasks.hosts import mlp, strided_cnn
 
 DATA: dict[str, dict[str, Any]] = {
     "standard": {},
@@ -23,13 +23,7 @@ DATA: dict[str, dict[str, Any]] = {
     "noisy": {"iid_noise_scale": 0.12},
 }
 # Kernel widths, by which of them are cut to 1.
-KERNELS = {
-    "none": (5, 3, 3),
-    "first": (1, 3, 3),
-    "second": (5, 1, 3),
-    "third": (5, 3, 1),
-    "second_third": (5, 1, 1),
-}
+KERNELS = {"none": (5, 3, 3), "first": (1, 3, 3), "second": (5, 1, 3), "third": (5, 3, 1), "second_third": (5, 1, 1)}
 TRAIN_SIZES = (4000, 500)
 UNSEEN = {("standard", "second_third"), ("shuffled", "third"), ("centred", "second"), ("noisy", "first")}
 DRAWS_PER_POOL = 2  # generating a data set takes a second, so instances share a few
@@ -55,16 +49,12 @@ class Mnist1d(IndexedTask):
     def __init__(self, config: GrowthConfig) -> None:
         super().__init__(config)
         if config.task.data.path is not None:
-            raise EsperError(
-                "mnist1d is generated and reads no task.data.path; use task=custom for your own data."
-            )
+            raise EsperError("mnist1d is generated and reads no task.data.path; use task=custom for your own data.")
         self._data: dict[tuple[str, int], Arrays] = {}
 
     def instance(self, seed: int, pool: Pool, index: int) -> Instance:
         # Each run of consecutive indices covers every type once, in its own order.
-        allowed = [
-            number for number, variant in enumerate(VARIANTS) if pool == "held_out" or not variant.unseen
-        ]
+        allowed = [number for number, variant in enumerate(VARIANTS) if pool == "held_out" or not variant.unseen]
         lap, place = divmod(index, len(allowed))
         random.Random(derive_seed(seed, pool, "types", lap)).shuffle(allowed)
         draw = derive_seed(pool, seed if pool == "held_out" else 0, lap % DRAWS_PER_POOL) % 2**32
@@ -73,10 +63,7 @@ class Mnist1d(IndexedTask):
 
     def architectures(self) -> list[Instance]:
         draw = self.instance(0, "train", 0).draw
-        return [
-            Instance(0, VARIANTS.index(Variant("standard", cut, 4000)), draw, n)
-            for n, cut in enumerate(KERNELS)
-        ]
+        return [Instance(0, VARIANTS.index(Variant("standard", cut, 4000)), draw, n) for n, cut in enumerate(KERNELS)]
 
     def is_unseen(self, instance: Instance) -> bool:
         return VARIANTS[instance.variant].unseen
@@ -95,6 +82,22 @@ class Mnist1d(IndexedTask):
                 raise EsperError(f"{path} is damaged. Delete it, and it will be generated again.") from None
         data = self._data[key]
         return Splits(data[: variant.train_size], data[4000:5000], data[5000:])
+
+
+class Mnist1dVectors(Mnist1d):
+    """The same data as vectors for an MLP, so that a policy can meet that kind of site."""
+
+    def instance(self, seed: int, pool: Pool, index: int) -> Instance:
+        return replace(super().instance(seed, pool, index), architecture=0)
+
+    def architectures(self) -> list[Instance]:
+        return super().architectures()[:1]
+
+    def new_host(self, instance: Instance) -> nn.Module:
+        return mlp(inputs=40, classes=10)
+
+    def splits(self, instance: Instance) -> Splits:
+        return Splits(*(Arrays(part.inputs[:, 0], part.targets) for part in vars(super().splits(instance)).values()))
 
 
 def _generate(data: str, draw: int) -> bytes:

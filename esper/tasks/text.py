@@ -39,25 +39,17 @@ class Text(IndexedTask):
         try:
             text = path.read_text("utf-8-sig")  # drops a BOM, and reads CRLF as LF
         except OSError as error:
-            raise EsperError(
-                f"Cannot read {path}: {error.strerror}. Set task.data.path to a text file."
-            ) from None
+            raise EsperError(f"Cannot read {path}: {error.strerror}. Set task.data.path to a text file.") from None
         except UnicodeDecodeError as error:
-            raise EsperError(
-                f"{path} is not UTF-8 (see byte {error.start}). Save it again as UTF-8."
-            ) from None
+            raise EsperError(f"{path} is not UTF-8 (see byte {error.start}). Save it again as UTF-8.") from None
         if "\0" in text:
             raise EsperError(f"{path} holds NUL bytes, so it is UTF-16 or not text. Save it again as UTF-8.")
         tokens = torch.from_numpy(np.frombuffer(bytearray(text.encode()), np.uint8))
         count = len(tokens) // (CONTEXT + 1)
         if count < MIN_WINDOWS:
-            raise EsperError(
-                f"{path} has {len(tokens)} bytes; at least {MIN_WINDOWS * (CONTEXT + 1)} are needed."
-            )
+            raise EsperError(f"{path} has {len(tokens)} bytes; at least {MIN_WINDOWS * (CONTEXT + 1)} are needed.")
         # The windows share no byte, so nothing that is tested on has been trained on.
-        windows = tokens[: count * (CONTEXT + 1)].view(count, -1)[
-            torch.randperm(count, generator=generator("split"))
-        ]
+        windows = tokens[: count * (CONTEXT + 1)].view(count, -1)[torch.randperm(count, generator=generator("split"))]
         held = min(count // 10, MAX_HELD_OUT)
         self._splits = Splits(*map(_Windows, windows.to(self.device).split([count - 2 * held, held, held])))
 

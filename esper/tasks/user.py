@@ -57,9 +57,7 @@ class UserTask(IndexedTask):
         if next(host.parameters(), None) is None:
             raise EsperError("The model has no parameters, and so no usable site.")
         with seeded("first batch", device=self.device):
-            examples = {
-                name: first_batch(source, name, config.env.batch_size) for name, source in sources.items()
-            }
+            examples = {name: first_batch(source, name, config.env.batch_size) for name, source in sources.items()}
             self._read = BatchReader(host, examples["train"], loss)
         self.objective = self._read.objective
         self._example = self._read(examples["validation"])
@@ -114,7 +112,7 @@ class UserTask(IndexedTask):
         return signature_of(self._example[0])
 
     def with_mixing(self, host: nn.Module, trace: Trace, sites: list[Site]) -> list[Site]:
-        inputs, targets = self._example
+        inputs = self._example[0]
         tensors = tensors_in(inputs)
         positional = [site for site in trace.usable() if math.prod(site.positions) > 1]
         # A second input may be a mask or a length, whose effect these few examples need not show.

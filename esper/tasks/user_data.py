@@ -9,14 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
-from torch.utils.data import (
-    DataLoader,
-    Dataset,
-    IterableDataset,
-    SequentialSampler,
-    TensorDataset,
-    default_collate,
-)
+from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSampler, TensorDataset, default_collate
 
 from esper.errors import EsperError
 from esper.randomness import generator
@@ -67,11 +60,7 @@ def open_source(data: Any, name: str, batch_size: int) -> Source:
         raise EsperError(f"`{name}` can be read only once. Pass a DataLoader, a Dataset or tensors.")
     if type(data) is TensorDataset:
         data = tuple(data.tensors)
-    if (
-        isinstance(data, list)
-        and len(data) == 2
-        and all(isinstance(part, Tensor | np.ndarray) for part in data)
-    ):
+    if isinstance(data, list) and len(data) == 2 and all(isinstance(part, Tensor | np.ndarray) for part in data):
         data = tuple(data)
     if isinstance(data, tuple | Mapping | Tensor | np.ndarray):
         source = Columns(_as_tensors(data, name))
@@ -85,9 +74,7 @@ def open_source(data: Any, name: str, batch_size: int) -> Source:
     elif isinstance(data, Iterable):
         source = data
     else:
-        raise EsperError(
-            f"`{name}` is a {type(data).__name__}. Pass a DataLoader, a Dataset or (x, y) tensors."
-        )
+        raise EsperError(f"`{name}` is a {type(data).__name__}. Pass a DataLoader, a Dataset or (x, y) tensors.")
     if isinstance(source, Columns | Rows) and not len(source):
         raise EsperError(f"`{name}` is empty.")
     return source
@@ -99,20 +86,14 @@ def _as_tensors(data: Any, name: str) -> Any:
     if isinstance(data, tuple):
         return tuple(_as_tensors(part, name) for part in data)
     if isinstance(data, Tensor):
-        return (
-            data.detach().long()
-            if data.dtype in (torch.uint16, torch.uint32, torch.uint64)
-            else data.detach()
-        )
+        return data.detach().long() if data.dtype in (torch.uint16, torch.uint32, torch.uint64) else data.detach()
     array = np.asarray(data)
     if array.dtype.kind not in "biuf" or not array.ndim:
         raise EsperError(
             f"`{name}` holds {array.dtype} values, which a model cannot take or produce. Encode them as numbers."
         )
     wide_unsigned = array.dtype.kind == "u" and array.itemsize > 1  # torch can hardly compute with these
-    return torch.from_numpy(
-        np.require(array, np.int64 if wide_unsigned else array.dtype.newbyteorder("="), ["C", "W"])
-    )
+    return torch.from_numpy(np.require(array, np.int64 if wide_unsigned else array.dtype.newbyteorder("="), ["C", "W"]))
 
 
 def first_batch(source: Source, name: str, batch_size: int) -> Any:
@@ -130,9 +111,7 @@ def _like(loader: DataLoader[Any], sampler: Any) -> DataLoader[Any]:
 
 def _is_plain_loader(source: Source) -> bool:
     return (
-        type(source) is DataLoader
-        and source.batch_size is not None
-        and not isinstance(source.dataset, IterableDataset)
+        type(source) is DataLoader and source.batch_size is not None and not isinstance(source.dataset, IterableDataset)
     )
 
 
@@ -141,9 +120,7 @@ def fair_sample(source: Any, limit: int | None) -> Any:
     if limit is None or not _is_plain_loader(source) or len(source.sampler) <= limit:
         return source
     indices = sorted(source.sampler)
-    return _like(
-        source, [indices[i] for i in torch.randperm(len(indices), generator=generator("monitor"))[:limit]]
-    )
+    return _like(source, [indices[i] for i in torch.randperm(len(indices), generator=generator("monitor"))[:limit]])
 
 
 def unsorted(source: Any, example: Any) -> Any:

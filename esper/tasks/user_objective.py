@@ -118,15 +118,12 @@ class BatchReader:
         self.check((inputs, targets))
         if isinstance(self.objective, UserClassification):
             targets = targets.long()
+            targets = targets[:, 0] if targets.shape[1:] == (1,) else targets
 
         def place(tensor: Tensor) -> Tensor:
-            return tensor.to(
-                self._device, torch.float32 if self._narrow and tensor.dtype == torch.float64 else None
-            )
+            return tensor.to(self._device, torch.float32 if self._narrow and tensor.dtype == torch.float64 else None)
 
-        if isinstance(inputs, Tensor) and isinstance(
-            targets, Tensor
-        ):  # the usual case, without the tree walk
+        if isinstance(inputs, Tensor) and isinstance(targets, Tensor):  # the usual case, without the tree walk
             return place(inputs), place(targets)
         moved: Batch = tree_map_only(Tensor, place, (inputs, targets))
         return moved
@@ -144,21 +141,17 @@ class BatchReader:
         self.check(self._split(raw))
 
     def _split(self, raw: Any) -> Batch:
+        inputs: Any
         if isinstance(raw, Mapping):
             key = next((key for key in LABEL_KEYS if key in raw), None)
-            inputs, targets = (
-                {k: v for k, v in raw.items() if k != key},
-                dict(raw) if key is None else raw[key],
-            )
+            inputs, targets = ({k: v for k, v in raw.items() if k != key}, dict(raw) if key is None else raw[key])
         elif isinstance(raw, tuple | list) and len(raw) > 1:
             key, inputs, targets = "", raw[0] if len(raw) == 2 else tuple(raw[:-1]), raw[-1]
         else:
             key, inputs = None, raw[0] if isinstance(raw, tuple | list) else raw
             targets = inputs
         if key is None and not self._has_loss:
-            raise EsperError(
-                f"The batches have no labels. Give (x, y) pairs, a key out of {LABEL_KEYS}, or `loss`."
-            )
+            raise EsperError(f"The batches have no labels. Give (x, y) pairs, a key out of {LABEL_KEYS}, or `loss`.")
         return self._arguments(inputs) if isinstance(inputs, Mapping) else inputs, targets
 
     def _arguments(self, inputs: Mapping[str, Any]) -> Any:
@@ -170,12 +163,7 @@ class BatchReader:
         if kinds <= {inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL}:
             return tensors
         # A model that wants the dict itself says so by its argument's name, or by there being several entries.
-        wants_dict = len(tensors) != 1 or next(iter(self._parameters)) in (
-            "batch",
-            "data",
-            "features",
-            "inputs",
-        )
+        wants_dict = len(tensors) != 1 or next(iter(self._parameters)) in ("batch", "data", "features", "inputs")
         return (tensors,) if wants_dict else next(iter(tensors.values()))
 
     def _infer(self, host: nn.Module, batch: Batch) -> Objective:
@@ -191,9 +179,7 @@ class BatchReader:
         candidates = [
             UserClassification(logits.shape[axis], axis)
             for axis in ((1, -1) if logits.ndim > 3 else (-1, 1))
-            if logits.ndim > 1
-            and logits.shape[axis] > 1
-            and _without(logits.shape, axis) == _squeezed(targets, logits)
+            if logits.ndim > 1 and logits.shape[axis] > 1 and _without(logits.shape, axis) == _squeezed(targets, logits)
         ]
         if not candidates:
             if takes_labels:
@@ -211,10 +197,7 @@ class BatchReader:
         own = ModelLoss().forward(host, (batch[0], labels))
         if not isinstance(own, Mapping) or "loss" not in own:
             return objective
-        for option in [
-            objective,
-            *([UserClassification(objective.classes, shifted=True)] if labels.ndim == 2 else []),
-        ]:
+        for option in [objective, *([UserClassification(objective.classes, shifted=True)] if labels.ndim == 2 else [])]:
             if torch.allclose(option.loss(logits, labels), own["loss"].float(), rtol=1e-5, atol=0):
                 return option
         return ModelLoss()

@@ -21,16 +21,12 @@ def describe_run(config: RunConfig, spec: PolicySpec) -> dict[str, Any]:
 class AtomicCheckpointIO(CheckpointIO):
     """Lightning's own writes through the system's temp folder, which is not atomic across file systems."""
 
-    def save_checkpoint(
-        self, checkpoint: dict[str, Any], path: Path | str, storage_options: Any = None
-    ) -> None:
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Path | str, storage_options: Any = None) -> None:
         buffer = io.BytesIO()
         torch.save(checkpoint, buffer)
         write_atomically(Path(path), buffer.getvalue())
 
-    def load_checkpoint(
-        self, path: Path | str, map_location: Any = None, weights_only: Any = None
-    ) -> dict[str, Any]:
+    def load_checkpoint(self, path: Path | str, map_location: Any = None, weights_only: Any = None) -> dict[str, Any]:
         return read_checkpoint(path)
 
     def remove_checkpoint(self, path: Path | str) -> None:

@@ -52,9 +52,7 @@ class RolloutDataModule(lightning.LightningDataModule):
         groups = env.num_envs // env.config.env.group_size
         share = groups // self.module.trainer.world_size
         first = number * groups + self.module.global_rank * share
-        return collect(
-            env, self.module.policy, env.instances("train", range(first, first + share)), self._notify
-        )
+        return collect(env, self.module.policy, env.instances("train", range(first, first + share)), self._notify)
 
     def _notify(self, episodes: Episodes) -> None:
         for listener in self.step_listeners:

@@ -72,10 +72,7 @@ def _mixture(config: RunConfig) -> list[RunConfig]:
     inherited = [f"env.{key}={getattr(config.env, key)}" for key in ("workers", "device", "group_size")]
     inherited += [f"trainer.{key}={getattr(config.trainer, key)}" for key in ("devices", "num_nodes")]
     entries = [load_config(*inherited, *entry.split()) for entry in config.mix]
-    return [
-        config,
-        *(config.model_copy(update={k: getattr(e, k) for k in ("task", "slots", "env")}) for e in entries),
-    ]
+    return [config, *(config.model_copy(update={k: getattr(e, k) for k in ("task", "slots", "env")}) for e in entries)]
 
 
 def _train(config: RunConfig, job: Job, envs: list[GrowthEnv], callbacks: list[Any]) -> Controller:
@@ -84,14 +81,15 @@ def _train(config: RunConfig, job: Job, envs: list[GrowthEnv], callbacks: list[A
     warnings.filterwarnings("ignore", module="lightning")
     module = TamiyoModule(config, PolicySpec.of(config.policy, envs[0].setup.catalog.names))
     files, ranks = RunFiles(job), config.trainer.devices * config.trainer.num_nodes
+    # Each callback reads what those before it have added to the row of metrics.
+    dashboards = [callback.reading(files) for callback in callbacks if isinstance(callback, WandbEmission)]
+    measuring = [callback for callback in callbacks if callback not in dashboards]
     try:
         trainer = Trainer(
             **config.trainer.model_dump(),
             strategy="ddp" if ranks > 1 else "auto",
             default_root_dir=job.folder,
-            # In this order: each reads what those before it have added to the row of metrics.
-            callbacks=[RolloutMetrics(), *(c for c in callbacks if not isinstance(c, WandbEmission)), files]
-            + [TerminalView(files), *(c.reading(files) for c in callbacks if isinstance(c, WandbEmission))],
+            callbacks=[RolloutMetrics(), *measuring, files, TerminalView(files), *dashboards],
             # A single process stays one, even inside a Slurm job.
             plugins=[AtomicCheckpointIO(), *([LightningEnvironment()] if ranks == 1 else [])],
             logger=False,
@@ -103,9 +101,7 @@ def _train(config: RunConfig, job: Job, envs: list[GrowthEnv], callbacks: list[A
         raise EsperError(f"Bad config under trainer: {error}") from None
     # Lightning would take SIGTERM for itself, finish the rollout and exit with status 0.
     trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
-    trainer.fit(
-        module, datamodule=RolloutDataModule(envs, module), ckpt_path=config.resume, weights_only=True
-    )
+    trainer.fit(module, datamodule=RolloutDataModule(envs, module), ckpt_path=config.resume, weights_only=True)
     if ranks > 1:
         torch.distributed.destroy_process_group()
     return PolicyController(module.policy, greedy=config.policy.greedy)

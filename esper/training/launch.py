@@ -26,9 +26,7 @@ def run(config: RunConfig, job: Job) -> float:
     config = _resumed(config, job) if config.resume else config
     under_torchrun = "LOCAL_RANK" in os.environ
     if config.trainer.num_nodes > 1 and not (under_torchrun or "SLURM_NTASKS" in os.environ):
-        raise EsperError(
-            "trainer.num_nodes above 1 needs a launcher on each machine: start them with torchrun."
-        )
+        raise EsperError("trainer.num_nodes above 1 needs a launcher on each machine: start them with torchrun.")
     ranks = config.trainer.devices * config.trainer.num_nodes
     if under_torchrun and int(os.environ.get("WORLD_SIZE", ranks)) != ranks:
         raise EsperError(
@@ -52,9 +50,7 @@ def _resumed(config: RunConfig, job: Job) -> RunConfig:
     if "optimizer_states" not in checkpoint:
         raise EsperError(f"{config.resume} holds only a policy. Resume from a run's {CHECKPOINT}.")
     present, defaults = (each.model_dump(mode="json") for each in (config, load_config()))
-    merged, conflicts = inherit(
-        checkpoint["esper"]["config"], present, defaults, job.typed_keys, keep=["resume"]
-    )
+    merged, conflicts = inherit(checkpoint["esper"]["config"], present, defaults, job.typed_keys, keep=["resume"])
     if conflicts := [key for key in conflicts if not key.startswith(_FREE)]:
         raise EsperError(
             f"These settings differ from the checkpoint's: {', '.join(conflicts)}. Leave them out to resume."

@@ -76,11 +76,9 @@ class TamiyoModule(lightning.LightningModule):
             self.manual_backward(loss)
             for part, weights in self._parts.items():
                 row[f"grad_norm_{part}"] = torch.nn.utils.get_total_norm(
-                    [w.grad for w in weights], foreach=True
+                    [w.grad for w in weights if w.grad is not None], foreach=True
                 )
-            row["grad_norm"] = torch.nn.utils.clip_grad_norm_(
-                self.policy.parameters(), ppo.max_grad_norm, foreach=True
-            )
+            row["grad_norm"] = torch.nn.utils.clip_grad_norm_(self.policy.parameters(), ppo.max_grad_norm, foreach=True)
             # Averaged first: a rank that stopped on its own would leave the others waiting.
             means = self.total(torch.stack(list(row.values()))) / self.trainer.world_size
             rows.append(dict(zip(row, means.tolist(), strict=True)))

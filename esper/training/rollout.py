@@ -39,10 +39,7 @@ def subtract_group_baseline(reward: Tensor, group_size: int) -> Tensor:
 
 
 def collect(
-    env: GrowthEnv,
-    policy: Tamiyo,
-    instances: Sequence[Instance],
-    on_step: Callable[[Episodes], None] = lambda _: None,
+    env: GrowthEnv, policy: Tamiyo, instances: Sequence[Instance], on_step: Callable[[Episodes], None] = lambda _: None
 ) -> Rollout:
     """One group for each instance."""
     size = env.config.env.group_size

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --constraint constraints.txt
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+.PHONY: run test test-slow lint
+
+run: .venv/.installed
+	$(BIN)/python -m esper.run slots=three reward=contribution
+
+test: .venv/.installed-dev
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/.installed-dev
+	$(PYTEST) -m slow --dist load
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) --editable .
+	touch $@
+
+# timm comes without torchvision, which does not import beside a CPU build of torch and which the tests do not need.
+.venv/.installed-dev: .venv/.installed
+	$(INSTALL) --editable ".[dev,dashboard,joblib,onnx,optuna,ray,submitit]"
+	$(INSTALL) --no-deps timm
+	touch $@

@@ -1,0 +1,127 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from helpers import SMALL, small_env
+from scipy import stats
+from test_run import run_here
+
+from esper.analysis import search
+from esper.analysis.controls import find_tuned, tune
+from esper.analysis.evaluation import evaluate
+from esper.analysis.lever_tests import SENSORS, friedman, levers
+from esper.analysis.outcomes import Outcomes, run_episodes
+from esper.analysis.statistics import paired_lead
+from esper.cli import Job
+from esper.config import EvaluateConfig, LeversConfig, TuneConfig, compose, load_config, validate
+from esper.controllers.loading import SHIPPED_POLICY, controller_named
+from esper.controllers.policy_files import read_checkpoint
+
+
+def call(function, schema, folder, *overrides):
+    function(validate(schema, compose(function.__name__, *overrides)), Job(folder, list(overrides)))
+
+
+def test_the_interval_matches_theory_and_widens_with_the_policy_seeds():
+    gaps = torch.randn(400, generator=torch.Generator().manual_seed(0)) + 1
+    lead = paired_lead(gaps)
+    assert (lead.low, lead.high) == pytest.approx(stats.norm.interval(0.95, gaps.mean(), stats.sem(gaps)), abs=0.01)
+    across_seeds = paired_lead(gaps + torch.tensor([[-1.0], [0], [1]]))
+    assert across_seeds.mean == pytest.approx(lead.mean) and across_seeds.high - across_seeds.low > 1
+
+
+def test_the_search_finds_a_planted_optimum_in_noise(monkeypatch):
+    draw, worth = np.random.default_rng(0), {(0, "norm"): 2, (2, "depthwise"): 3}
+
+    def scores(env, controller, instances, split):
+        assert split == "validation" and not any(map(env.setup.task.is_unseen, instances))
+        schedules = [controller.schedules[n % len(controller.schedules)] for n in range(len(instances))]
+        value = [
+            sum(worth.get((s.slot, s.blueprint), -1) for s in seeds) + i.seed % 20
+            for seeds, i in zip(schedules, instances, strict=True)
+        ]
+        return Outcomes(*[torch.tensor(value + draw.normal(size=len(value)))] * 5), []
+
+    monkeypatch.setattr(search, "run_episodes", scores)
+    env = small_env("env.num_envs=64")
+    ranked, spent = search.search(env, search.schedule_space(env), 2000)
+    assert {(seed.slot, seed.blueprint) for seed in ranked[0]} == set(worth) and 2000 <= spent < 2200
+
+
+def test_evaluation_of_two_checkpoints_against_freshly_tuned_controls(tmp_path):
+    for seed in (0, 1):
+        run_here(tmp_path / str(seed), f"seed={seed}", "slots=one", "trainer.max_epochs=1")
+    for control in ("fixed", "heuristic"):
+        call(
+            tune,
+            TuneConfig,
+            tmp_path / "tuned",
+            f"control={control}",
+            "episodes=64",
+            "slots=one",
+            "debug=smoke",
+            "env.num_envs=16",
+        )
+    schedules = yaml.safe_load((tmp_path / "tuned/fixed.yaml").read_text())["schedules"]
+    assert [] in schedules
+
+    checkpoints = ",".join(str(tmp_path / f"{seed}/checkpoints/last.ckpt") for seed in (0, 1))
+    options = (f"checkpoint=[{checkpoints}]", f"tuned={tmp_path / 'tuned'}", "instances=10", "env.workers=1")
+    call(evaluate, EvaluateConfig, tmp_path / "out", *options)  # the slots and the length come from the checkpoint
+    evaluation = json.loads((tmp_path / "out/evaluation.json").read_text())
+    rows = evaluation["controllers"]
+    assert list(rows) == ["policy", "none", "random", "plateau", "heuristic", "fixed", "largest", "static", "search"]
+    for row in rows.values():
+        assert row["lead"] == pytest.approx(rows["policy"]["score"] - row["score"], abs=1e-4)
+        assert row["lead_low"] <= row["lead"] <= row["lead_high"] and 0 <= row["probability_of_improvement"] <= 1
+    assert rows["none"]["score"] == rows["none"]["quality"] and rows["largest"]["added_params"] == 792
+    assert rows["static"]["added_params"] == rows["policy"]["added_params"]
+    assert rows["search"]["flops"] > len(schedules) * rows["none"]["flops"]
+    assert evaluation["seen"]["instances"] + evaluation["held_out"]["instances"] == 10
+
+
+def test_test_data_reaches_no_decision(monkeypatch):
+    env = small_env()
+    instances, splits = env.instances("held_out", range(4)), env.setup.task.splits
+    honest, plans = run_episodes(env, controller_named("tamiyo", env), instances, "test")
+
+    def spoiled(instance):
+        parts = splits(instance)
+        parts.test.targets = parts.test.targets * 0
+        return parts
+
+    monkeypatch.setattr(env.setup.task, "splits", spoiled)
+    again, same_plans = run_episodes(env, controller_named("tamiyo", env), instances, "test")
+    assert same_plans == plans and again.validation_score.equal(honest.validation_score)
+    assert not again.quality.equal(honest.quality)
+
+
+def test_the_shipped_controls_had_as_many_episodes_as_the_reference_policy():
+    config = load_config("experiment=reference")
+    for control in ("fixed", "heuristic"):
+        assert find_tuned(config, control, None).episodes >= (config.trainer.max_epochs + 1) * config.env.num_envs
+    assert len(find_tuned(config, "fixed", None).schedules) == 16
+    assert find_tuned(load_config("slots=one"), "fixed", None) is None
+
+
+def test_the_shipped_policy_is_small_and_never_saw_fashion_mnist():
+    assert SHIPPED_POLICY.stat().st_size < 2e6
+    assert "fashion" not in json.dumps(read_checkpoint(SHIPPED_POLICY)["esper"]["config"])
+
+
+def test_friedman_tells_an_effect_from_noise():
+    draw = np.random.default_rng(0)
+    luck = 10 * draw.normal(size=30)
+    assert friedman([luck + shift + draw.normal(size=30) for shift in (0, 1, 2)]) < 1e-3
+    assert friedman([luck + draw.normal(size=30) for _ in range(3)]) > 0.05
+    assert friedman([luck] * 3) == 1
+
+
+def test_levers_puts_every_head_through_its_filters(tmp_path):
+    call(levers, LeversConfig, tmp_path, *SMALL, "instances=20", "env.batches_per_step=2", "env.episode_length=8")
+    results = json.loads((tmp_path / "levers.json").read_text())["levers"]
+    assert results.keys() == SENSORS.keys()
+    assert results["seed_lr"]["shows_at_step"] == results["isolation"]["shows_at_step"] == 1
+    assert results["slot"]["p"] <= 1 and results["blueprint"]["p"] < 0.05
