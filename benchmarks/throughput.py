@@ -11,22 +11,21 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from multiprocessing import get_context
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
 
 import psutil
 import torch
 from baseline import train_one_host
 from cases import CASES, Case, schedule
+from shares import shares_of_a_run
 
-from esper.config import RunConfig, load_config
+from esper.config import RunConfig
 from esper.engine.reports import Seeds
 from esper.env.vector import GrowthEnv
 from esper.growth.catalog import Catalog
@@ -162,51 +161,20 @@ def scaling(rounds: int, overrides: tuple[str, ...]) -> Iterator[Row]:
         yield label, f"at most {size} ×", f"time **{time_ratio:.1f} ×**, memory **{memory_ratio:.2f} ×**"
 
 
-def _shares_of_a_run(overrides: tuple[str, ...]) -> dict[str, float]:
-    from lightning import Trainer
-
-    from esper.callbacks.reward_normalization import RewardNormalization
-    from esper.cli import Job
-    from esper.engine.base import LocalEngine
-    from esper.engine.workers import WorkerPool
-    from esper.training.launch import run
-
-    seconds: Counter[str] = Counter()
-    running: list[str] = []
-
-    def timed(owner: type, method: str, key: str) -> Any:
-        original = getattr(owner, method)
-
-        def wrapper(*arguments: Any, **keywords: Any) -> Any:
-            counts = key not in running and (key == "fit" or "fit" in running)
-            running.append(key)
-            start = time.perf_counter()
-            result = original(*arguments, **keywords)
-            seconds[key] += counts * (time.perf_counter() - start)  # type: ignore[assignment]
-            running.pop()
-            return result
-
-        return patch.object(owner, method, wrapper)
-
-    patches = [
-        timed(owner, method, "engine")
-        for owner in (WorkerPool, LocalEngine)
-        for method in ("reset", "step", "roll_back")
-    ]
-    patches += [timed(Trainer, "fit", "fit"), timed(RewardNormalization, "on_train_batch_start", "reward")]
-    for each in patches:
-        each.start()
-    with tempfile.TemporaryDirectory() as folder, patch("sys.stdout"):
-        config = load_config("trainer.max_epochs=8", "summary_instances=2", *overrides)
-        run(config, Job(Path(folder)))
-    return {key: value / seconds["fit"] for key, value in seconds.items()}
-
-
 def overhead(rounds: int, overrides: tuple[str, ...]) -> Iterator[Row]:
+    """One default run."""
+    folder, peak = Path("outputs", f"benchmark_{time.strftime('%Y-%m-%d_%H-%M-%S')}").resolve(), 0
     with fresh_process() as process:
-        shares = process.submit(_shares_of_a_run, overrides).result()
-    yield ("observations, masks, policy, PPO, callbacks", "under 10 %", f"**{1 - shares['engine']:.1%}** of training")
-    yield "the reward normalizer alone", "none", f"**{shares['reward']:.3%}**"
+        running = process.submit(shares_of_a_run, folder, overrides)
+        while wait([running], timeout=2).not_done:
+            with suppress(psutil.NoSuchProcess):
+                peak = max(peak, sum(child.memory_info().rss for child in psutil.Process().children(recursive=True)))
+    seconds = running.result()
+    yield "a default run, after imports", "300 s, 2 GB", f"**{seconds['whole']:.0f} s, {peak / 1e9:.2f} GB**"
+    outside = 1 - seconds["engine"] / seconds["fit"]
+    yield "observations, masks, policy, PPO, callbacks", "under 10 %", f"**{outside:.1%}** of its training"
+    yield "metrics, W&B, terminal and report", "under 3 %", f"**{seconds['diagnostics'] / seconds['whole']:.1%}** of it"
+    yield "the reward normalizer", "none", f"**{seconds['reward'] / seconds['whole']:.3%}** of it"
 
 
 def start_up(rounds: int, overrides: tuple[str, ...]) -> Iterator[Row]:

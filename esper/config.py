@@ -147,6 +147,13 @@ class PPOConfig(Section):
     max_grad_norm: PositiveFloat
 
 
+class WarmStartConfig(Section):
+    rollouts: NonNegativeInt
+    teacher: Path | None
+    updates: PositiveInt
+    entropy_coef: NonNegativeFloat
+
+
 class TrainerConfig(Section):
     max_epochs: PositiveInt
     accelerator: str
@@ -191,6 +198,7 @@ class RunConfig(GrowthConfig):
     logger: LoggerConfig
     summary_instances: Annotated[int, Field(ge=2)]
     mix: list[str]
+    warm_start: WarmStartConfig
     resume: Path | None
 
     @model_validator(mode="after")
@@ -207,7 +215,7 @@ class ApplyConfig(RunConfig):
 
 class TuneConfig(RunConfig):
     episodes: Annotated[int, Field(ge=64)]
-    control: Literal["fixed", "heuristic"]
+    control: Literal["fixed", "heuristic", "teacher"]
 
 
 ControlName = Literal["none", "random", "plateau", "heuristic", "fixed", "largest", "static", "search"]

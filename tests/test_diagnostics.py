@@ -37,11 +37,7 @@ def wandb_records(job):
 
 
 def history(records):
-    rows = [record["history"]["item"] for record in records if "history" in record]
-    return [
-        {item.get("key") or "/".join(item["nested_key"]): json.loads(item["value_json"]) for item in row}
-        for row in rows
-    ]
+    return [record["history"]["item"] for record in records if "history" in record]
 
 
 @pytest.fixture(scope="module")

@@ -46,7 +46,8 @@ def test_the_search_finds_a_planted_optimum_in_noise(monkeypatch):
 
     monkeypatch.setattr(search, "run_episodes", scores)
     env = small_env("env.num_envs=64")
-    ranked, spent = search.search(env, search.schedule_space(env), 2000)
+    searcher = search.Search(env, search.schedule_space(env))
+    ranked, spent = searcher.ranked(2000), searcher.spent
     assert {(seed.slot, seed.blueprint) for seed in ranked[0]} == set(worth) and 2000 <= spent < 2200
 
 

@@ -118,7 +118,9 @@ def test_a_full_disk_harms_no_earlier_file(halfway, monkeypatch):
     before = {path: path.read_bytes() for path in halfway.rglob("*.c*")}
     step = module.TamiyoModule.training_step
     monkeypatch.setattr(
-        module.TamiyoModule, "training_step", lambda *a: monkeypatch.setattr(os, "fsync", full) or step(*a)
+        module.TamiyoModule,
+        "training_step",
+        lambda self, batch: monkeypatch.setattr(os, "fsync", full) or step(self, batch),
     )
     with pytest.raises(EsperError, match=r"last.ckpt: No space left"):
         resume(halfway, "trainer.max_epochs=3")

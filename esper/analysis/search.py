@@ -1,17 +1,19 @@
-"""Tuning the `fixed` and `heuristic` controls on training instances and validation data.
+"""Searching for good schedules or heuristic rules, on training instances and validation data.
 
-Scores are noisy and the spaces are large, so the search has two stages. Thompson sampling on an additive model
-learns something about every setting from every episode. Then the candidates that it favours race on common
-instances, which settles whatever an additive model misses.
+Scores are noisy and the spaces are large. So a Bayesian linear model learns from every episode, and each env tries
+the candidate that looks best under its own draw from that model (Thompson sampling). For a control, the favourites
+then race on common instances, which settles whatever the model misses.
 """
 
 import logging
+import random
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import combinations, count, islice
 from typing import Any
 
-import numpy as np
+import torch
+from torch import Tensor
 
 from esper.analysis.outcomes import run_episodes
 from esper.controllers.base import Controller
@@ -19,14 +21,19 @@ from esper.controllers.heuristic import Heuristics, Rules
 from esper.controllers.schedule import FixedSchedules, Planting
 from esper.env.vector import GrowthEnv
 from esper.lifecycle.actions import CHOICES
-from esper.randomness import derive_seed
+from esper.randomness import derive_seed, generator
+from esper.tasks.base import Instance
 
 log = logging.getLogger(__name__)
 
 Choices = dict[Hashable, Any]
+# A candidate's properties. Each has the size, in points, that its effect is expected to have in general, and the
+# size by which that may differ with a trait of the instance.
+Features = dict[Hashable, tuple[float, float]]
 GROUP = 8  # candidates that share an instance while exploring
 RACE = ((24, 1), (15, 1), (8, 1), (3, 2))  # how many are left, and their share of new instances
 _RACE_SHARE = 0.35
+_NOISE = 3.5  # points, of an episode's score about its group's mean
 
 
 @dataclass
@@ -34,6 +41,7 @@ class Space:
     options: dict[Hashable, Sequence[Any]]
     decode: Callable[[Choices], Any]
     controller: Callable[[list[Any]], Controller]  # one candidate for each env
+    features: Callable[[Any], Features]
     identity: Callable[[Any], Hashable]  # candidates that share it count as one
 
 
@@ -53,7 +61,22 @@ def schedule_space(env: GrowthEnv) -> Space:
         seeds = [Planting(slot=s, **{h: choices[s, h] for h in ("blueprint", "step", *CHOICES)}) for s in planted]
         return sorted(seeds, key=lambda seed: seed.step)[:3]
 
-    return Space(options, decode, FixedSchedules, lambda seeds: frozenset((s.slot, s.blueprint) for s in seeds))
+    def features(seeds: list[Planting]) -> Features:
+        found: Features = {("seeds", len(seeds)): (1, 0.5)}
+        for seed in seeds:
+            found |= {(seed.slot, seed.blueprint): (1.5, 1), seed.blueprint: (2, 1.5)}
+            found |= {(seed.slot, head, getattr(seed, head)): (0.4, 0) for head in ("step", *CHOICES)}
+            for head in ("blend", "seed_lr", "step"):
+                found[seed.blueprint, head, getattr(seed, head)] = (0.6, 0)
+                found[head, getattr(seed, head)] = (0.4, 0.3)
+        for pair in combinations(seeds, 2):  # seeds may stand in for each other, or need each other
+            found[frozenset((seed.slot, seed.blueprint) for seed in pair)] = (0.6, 0)
+        return found
+
+    def identity(seeds: list[Planting]) -> Hashable:
+        return frozenset((seed.slot, seed.blueprint) for seed in seeds)
+
+    return Space(options, decode, FixedSchedules, features, identity)
 
 
 def heuristic_space(env: GrowthEnv) -> Space:
@@ -74,81 +97,119 @@ def heuristic_space(env: GrowthEnv) -> Space:
     def decode(choices: Choices) -> Rules:
         return Rules(blueprints=[choices[turn] for turn in turns], **{name: choices[name] for name in rules})
 
-    return Space(
-        rules | dict.fromkeys(turns, fitting),
-        decode,
-        Heuristics,
-        lambda rule: (*rule.blueprints, rule.first_slot, rule.patience),
-    )
+    def features(rule: Rules) -> Features:
+        found: Features = {(name, getattr(rule, name)): (0.7, 0) for name in rules}
+        for turn, blueprint in enumerate(rule.blueprints):
+            found |= {blueprint: (2, 0), (turn, blueprint): (1.5, 0), (turn, blueprint, rule.first_slot): (1, 0)}
+            found[blueprint, rule.blend] = (0.6, 0)
+        return found
+
+    def identity(rule: Rules) -> Hashable:
+        return (*rule.blueprints, rule.first_slot, rule.patience)
+
+    return Space(rules | dict.fromkeys(turns, fitting), decode, Heuristics, features, identity)
 
 
-class _AdditiveModel:
-    """Bayesian linear regression of the score, relative to its group's mean, on one-hot choices."""
+class Search:
+    """With `traits`, the traits that instances can have, it learns what suits each of them."""
 
-    def __init__(self, options: dict[Hashable, Sequence[Any]], draw: np.random.Generator) -> None:
-        self.columns = [(name, value) for name, values in options.items() for value in values]
-        self.draw = draw
-        self.gram, self.moment = np.zeros((len(self.columns),) * 2), np.zeros(len(self.columns))
-        self.squares, self.rows = 1.0, 1
+    def __init__(self, env: GrowthEnv, space: Space, traits: Sequence[str] = ()) -> None:
+        self.env, self.space, self.traits = env, space, list(traits)
+        self.spent = 0
+        self._fresh = count()
+        self._random, self._generator = (
+            random.Random(derive_seed(env.config.seed, "search")),
+            generator(env.config.seed),
+        )
+        self._population = [{k: self._random.choice(v) for k, v in space.options.items()} for _ in range(3000)]
+        sizes = {key: size for each in self._population for key, size in space.features(space.decode(each)).items()}
+        self._column = {key: index for index, key in enumerate(sizes)}
+        self._general, by_trait = torch.tensor(list(sizes.values()), dtype=torch.float64).T
+        self._varying = by_trait.nonzero().flatten()
+        self._by_trait = by_trait[self._varying]
+        width = len(sizes) + len(self.traits) * len(self._varying)
+        self._gram, self._moment = torch.zeros(width, width).double(), torch.zeros(width).double()
 
-    def encode(self, choices: Choices) -> np.ndarray:
-        return np.array([choices[name] == value for name, value in self.columns], float)
+    def _encode(self, candidates: Sequence[Choices]) -> Tensor:
+        table = torch.zeros(len(candidates), len(self._column), dtype=torch.float64)
+        for row, choices in zip(table.numpy(), candidates, strict=True):
+            row[
+                [self._column[key] for key in self.space.features(self.space.decode(choices)) if key in self._column]
+            ] = 1
+        return table
 
-    def add(self, group: list[Choices], scores: np.ndarray) -> None:
-        x, y = np.stack([self.encode(choices) for choices in group]), scores - scores.mean()
-        x -= x.mean(0)
-        self.gram += x.T @ x
-        self.moment += x.T @ y
-        self.squares, self.rows = self.squares + y @ y, self.rows + len(y) - 1
+    def _contexts(self, instances: Sequence[Instance]) -> Tensor:
+        described = map(self.env.setup.task.traits, instances)
+        return torch.tensor([[trait in traits for trait in self.traits] for traits in described], dtype=torch.float64)
 
-    def weights(self, samples: int, spread: float) -> np.ndarray:
-        covariance = np.linalg.inv(self.gram + 10 * np.eye(len(self.columns)))
-        noise = spread**2 * self.squares / self.rows
-        return self.draw.multivariate_normal(covariance @ self.moment, noise * covariance, samples)
+    def _effects(self, contexts: Tensor, spread: float) -> Tensor:
+        """`[context, feature]`: for each, a draw from the posterior, whose width is scaled by `spread`."""
+        root = torch.linalg.cholesky(self._gram / _NOISE**2 + torch.eye(len(self._gram)))
+        noise = spread * torch.randn(len(root), len(contexts), dtype=torch.float64, generator=self._generator)
+        mean = torch.cholesky_solve(self._moment[:, None] / _NOISE**2, root)
+        weights = (mean + torch.linalg.solve_triangular(root.T, noise, upper=True)).T
+        general, specific = weights.tensor_split([len(self._column)], 1)
+        specific = specific.reshape(len(contexts), len(self.traits), len(self._varying)) * contexts[..., None]
+        return (general * self._general).index_add(1, self._varying, specific.sum(1) * self._by_trait)
 
-    def propose(self, samples: int, spread: float) -> list[Choices]:
-        # In a dict built in order of weight, each setting keeps its heaviest value.
-        return [dict(self.columns[index] for index in row.argsort()) for row in self.weights(samples, spread)]
+    def _climb(self, effects: Tensor, rounds: int) -> list[Choices]:
+        """The best candidate found for each row of effects, among the population and its mutants."""
+        best = self._population
+        for _ in range(rounds):
+            mutants = []
+            for parent in self._random.choices(best, k=1500):
+                changed = self._random.sample(list(parent), self._random.choice((1, 2, 4)))
+                mutants.append(parent | {name: self._random.choice(self.space.options[name]) for name in changed})
+            self._pool = best + mutants
+            best = [self._pool[index] for index in (self._encode(self._pool) @ effects.T).argmax(0)]
+        return best
 
+    def _scores(self, candidates: list[Any], instances: Sequence[Instance]) -> Tensor:
+        self.spent += len(instances)
+        return run_episodes(self.env, self.space.controller(candidates), instances, "validation")[0].score.double()
 
-def search(env: GrowthEnv, space: Space, episodes: int) -> tuple[list[Any], int]:
-    """Distinct candidates, best first, and the episodes spent, which are at least `episodes`."""
-    model = _AdditiveModel(space.options, np.random.default_rng(derive_seed(env.config.seed, "search")))
-    fresh, spent = count(), 0
-    size = min(GROUP, env.num_envs)
-    per_share = -(-int(_RACE_SHARE * episodes) // sum(left * share for left, share in RACE))
+    def _instances(self, number: int) -> list[Instance]:
+        return self.env.instances("train", list(islice(self._fresh, number)))
 
-    def scores(candidates: list[Any], indices: Sequence[int]) -> np.ndarray:
-        nonlocal spent
-        spent += len(indices)
-        outcomes, _ = run_episodes(env, space.controller(candidates), env.instances("train", indices), "validation")
-        return outcomes.score.numpy()
+    def explore(self, episodes: float) -> None:
+        size = min(GROUP, self.env.num_envs)
+        while self.spent < episodes:
+            instances = [instance for instance in self._instances(self.env.num_envs // size) for _ in range(size)]
+            contexts = self._contexts(instances)
+            tried = self._climb(self._effects(contexts, spread=1), rounds=2)
+            self._population = tried + self._population[: 3 * len(tried)]
+            scores = self._scores([self.space.decode(choices) for choices in tried], instances)
 
-    def explore() -> None:
-        indices = [index for index in islice(fresh, env.num_envs // size) for _ in range(size)]
-        proposals = model.propose(len(indices), spread=2)  # wide, since the model is only roughly right
-        results = scores([space.decode(choices) for choices in proposals], indices)
-        for start in range(0, len(indices), size):
-            model.add(proposals[start : start + size], results[start : start + size])
+            table = self._encode(tried)
+            specific = contexts[..., None] * (table[:, self._varying] * self._by_trait)[:, None]
+            rows = torch.column_stack([table * self._general, specific.flatten(1), scores]).unflatten(0, (-1, size))
+            rows = (rows - rows.mean(1, keepdim=True)).flatten(0, 1)  # takes out the luck of each instance
+            self._gram += rows[:, :-1].T @ rows[:, :-1]
+            self._moment += rows[:, :-1].T @ rows[:, -1]
+            log.info("Explored for %d episodes.", self.spent)
 
-    while spent < (1 - _RACE_SHARE) * episodes:
-        explore()
-        log.info("Explored %d of %d episodes.", spent, episodes)
+    def best_for(self, instances: Sequence[Instance]) -> list[Any]:
+        effects = self._effects(self._contexts(instances), spread=0)
+        return [self.space.decode(choices) for choices in self._climb(effects, rounds=20)]
 
-    best_guess = model.weights(1, 0)[0]
-    pool = [choices for spread in (0, 0.5, 1, 2, 4) for choices in model.propose(400, spread)]
-    distinct: dict[Hashable, Any] = {}
-    for choices in sorted(pool, key=lambda choices: -best_guess @ model.encode(choices)):
-        distinct.setdefault(space.identity(candidate := space.decode(choices)), candidate)
-    candidates = list(distinct.values())[: RACE[0][0]]
+    def ranked(self, episodes: int) -> list[Any]:
+        """Distinct candidates, best over all instances first, after at least `episodes` in all."""
+        self.explore((1 - _RACE_SHARE) * episodes)
+        nothing_known = torch.zeros(200, len(self.traits), dtype=torch.float64)
+        self._population = self._climb(self._effects(nothing_known, spread=1), rounds=4)
+        expected, pool = self._effects(nothing_known[:1], spread=0), self._population
+        pool = pool + self._climb(expected, rounds=12) + self._pool
+        distinct: dict[Hashable, Any] = {}
+        for index in (self._encode(pool) @ expected[0]).argsort(descending=True, stable=True):
+            distinct.setdefault(self.space.identity(candidate := self.space.decode(pool[index])), candidate)
+        candidates = list(distinct.values())[: RACE[0][0]]
 
-    ranking, totals = list(range(len(candidates))), np.zeros(len(candidates))
-    stages = iter(RACE)
-    while (stage := next(stages, None)) or spent < episodes:
-        left, share = stage or RACE[-1]
-        indices = list(islice(fresh, share * per_share))
-        for runner in ranking[:left]:
-            totals[runner] += scores([candidates[runner]], indices).sum()
-        ranking[:left] = sorted(ranking[:left], key=lambda runner: -totals[runner])
-        log.info("Raced %d candidates; %d episodes.", min(left, len(ranking)), spent)
-    return [candidates[runner] for runner in ranking], spent
+        per_share = -(-(episodes - self.spent) // sum(min(left, len(candidates)) * share for left, share in RACE))
+        ranking, totals = list(range(len(candidates))), [0.0] * len(candidates)
+        for left, share in RACE:
+            instances = self._instances(share * max(per_share, 1))
+            for runner in ranking[:left]:
+                totals[runner] += self._scores([candidates[runner]], instances).sum().item()
+            ranking[:left] = sorted(ranking[:left], key=lambda runner: -totals[runner])
+            log.info("Raced %d candidates; %d episodes so far.", min(left, len(ranking)), self.spent)
+        return [candidates[runner] for runner in ranking]

@@ -55,7 +55,9 @@ def run_chains(features: Tensor, widths: Sequence[int], chains: Sequence[Sequenc
 
 class _Chains(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, features: Tensor, widths: Sequence[int], chains: Sequence[Sequence[Link]], *weights: Any) -> Tensor:
+    def forward(
+        ctx: Any, features: Tensor, widths: Sequence[int], chains: Sequence[Sequence[Link]], *weights: Any
+    ) -> Tensor:
         batch, _, length = features.shape
         device, outputs, ctx.tapes = features.device, [], []
         for values, chain in zip(features.permute(1, 2, 0).contiguous().split_with_sizes(widths), chains, strict=True):
