@@ -27,6 +27,10 @@ from esper.tasks.hosts import CausalTransformer, mlp, pooled_cnn
 STEPS = 25
 
 
+def row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
 def seconds(function: Callable[[], object]) -> float:
     start = time.perf_counter()
     function()
@@ -63,23 +67,20 @@ def grow() -> None:
         ours(1)
         pairs = [(seconds(ours), seconds(lambda: plain_loop(model, train, val))) for _ in range(3)]  # noqa: B023
         ratio = statistics.median(grown / plain for grown, plain in pairs)
-        print(
-            f"| `grow` with no seed: {label} | 1.1 × | **{ratio:.2f} ×** a plain loop of {pairs[-1][1]:.1f} s |",
-            flush=True,
-        )
+        row(f"`grow` with no seed: {label}", "1.1 ×", f"**{ratio:.2f} ×** a plain loop of {pairs[-1][1]:.1f} s")
 
 
 def report() -> None:
     rows = read_rows(Path(__file__).parents[1] / "tests/fixtures/default_metrics.csv")
     long = [random.choice(rows) | {"env_steps": 1600 * n, "rollout": n} for n in range(1, 2001)]
     with tempfile.TemporaryDirectory() as folder:
-        columns = list(dict.fromkeys(name for row in rows for name in row))
+        columns = list(dict.fromkeys(name for each in rows for name in each))
         Path(folder, "metrics.csv").write_text(format_rows(long, columns, header=True))
         took = seconds(
             lambda: subprocess.run([sys.executable, "-m", "esper.report", folder], check=True, capture_output=True)
         )
         size = Path(folder, "report.html").stat().st_size / 1e6
-    print(f"| the report of 2,000 rollouts | 10 s, 10 MB | **{took:.1f} s, {size:.1f} MB** |", flush=True)
+    row("the report of 2,000 rollouts", "10 s, 10 MB", f"**{took:.1f} s, {size:.1f} MB**")
 
 
 def sweep() -> None:
@@ -89,10 +90,7 @@ def sweep() -> None:
             seconds(lambda more=more: subprocess.run([*line, *more], cwd=folder, check=True, capture_output=True))
             for more in ([], ["hydra/launcher=cores"])
         )
-    print(
-        f"| two jobs together, against in turn | at most 1 × | **{together / in_turn:.2f} ×** of {in_turn:.0f} s |",
-        flush=True,
-    )
+    row("two jobs together, against in turn", "at most 1 ×", f"**{together / in_turn:.2f} ×** of {in_turn:.0f} s")
 
 
 def fashion() -> None:
@@ -103,15 +101,17 @@ def fashion() -> None:
     for seed in range(5):
         torch.manual_seed(seed)
         host = pooled_cnn(1, 10)
-        for row, controller in enumerate((None, "none")):
+        for side, controller in enumerate((None, "none")):
             result = esper.grow(host, train, val, batches_per_step=32, controller=controller, seed=seed, progress=False)
             with torch.no_grad():
-                accuracy[row, seed] = (
+                accuracy[side, seed] = (
                     100 * (torch.cat([*map(result.model, x.split(500))]).argmax(1) == y).float().mean()
                 )
     grown, plain = accuracy.mean(1).tolist()
-    print(
-        f"| test accuracy gained by `grow`, 5 seeds | 3 points | **{paired_lead(accuracy[0] - accuracy[1])}**: {grown:.1f} against {plain:.1f} |"
+    row(
+        "test accuracy gained by `grow`, 5 seeds",
+        "3 points",
+        f"**{paired_lead(accuracy[0] - accuracy[1])}**: {grown:.1f} against {plain:.1f}",
     )
 
 

@@ -1,6 +1,7 @@
 """What the Hydra commands share. Like `config`, it must not import torch."""
 
 import os
+import re
 import secrets
 import shlex
 import signal
@@ -79,7 +80,9 @@ class Job:
     @property
     def resume_command(self) -> str:
         kept = [override for override in self.overrides if not override.startswith("resume=")]
-        return shlex.join(["python", "-m", "esper.run", *kept, f"resume='{self.folder / CHECKPOINT}'"])
+        path = str(self.folder / CHECKPOINT)
+        quoted = path if re.fullmatch(r"[\w/.-]+", path, re.ASCII) else f'"{path}"'  # for Hydra's own parser
+        return shlex.join(["python", "-m", "esper.run", *kept, f"resume={quoted}"])
 
 
 class Interrupted(BaseException):
@@ -92,7 +95,7 @@ class Interrupted(BaseException):
 
 def stop_on_signals() -> None:
     def stop(number: int, frame: Any) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # one shutdown at a time; a second Ctrl-C still forces it
+        signal.signal(signal.SIGTERM, lambda *_: None)  # one shutdown at a time; a second Ctrl-C still forces it
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         raise Interrupted(number)
 

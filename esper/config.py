@@ -3,6 +3,7 @@
 Nothing here imports torch, so `--help` and a bad config answer at once.
 """
 
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -262,12 +263,14 @@ def validate(schema: type[S], raw: DictConfig | dict[str, Any]) -> S:
         raise EsperError(f"Bad config: {describe(error)}") from None
 
 
+@lru_cache  # composing takes a tenth of a second, which a short `grow` would notice
 def compose(name: str, *overrides: str) -> DictConfig:
     # `hydra.compose` needs Hydra's global instance, which a caller's own Hydra app may hold.
     loader = ConfigLoaderImpl(create_config_search_path(str(CONF_DIR)))
     raw = loader.load_configuration(name, list(overrides), RunMode.RUN, from_shell=False)
     OmegaConf.set_struct(raw, False)
     del raw["hydra"]
+    OmegaConf.set_readonly(raw, True)
     return raw
 
 

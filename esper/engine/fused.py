@@ -91,7 +91,7 @@ class FusedEngine(LocalEngine):
         feeds = source[:: math.gcd(*_run_lengths(instances))] if self._host.shares_input else source
         for batches in zip(*map(read, distinct), strict=True):
             inputs = stack_inputs([inputs.to(self.dtype) for inputs, _ in batches], feeds)
-            yield inputs, torch.stack([targets for _, targets in batches])[source]
+            yield inputs, torch.stack([targets for _, targets in batches]).index_select(0, source)
 
     def _train(self, seeds: Seeds, step: int, learn: bool) -> Training:
         self._host.module.train(not self.config.freeze_host)

@@ -8,7 +8,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from esper.engine.isolation import release, shield
+from esper.engine.isolation import grow_alone, release, shield
 from esper.engine.layouts import Buckets, from_rows, reorder
 from esper.engine.packing import Member
 from esper.engine.reports import Seeds
@@ -43,6 +43,10 @@ class FusedSlot:
     def __init__(self, modules: SlotModules, seeds: Seeds, envs: Tensor, runs: Tensor, like: Tensor) -> None:
         """`envs` is each row's env and `runs` whether its seed runs. Features have the type and device of `like`."""
         self.site, self.total = modules.site, len(envs)
+        self.bodies: list[Member] = []
+        self.blends: list[Member] = []
+        if not runs.any():
+            return
         column = seeds[envs, modules.index]
         rows = runs.nonzero().flatten()
         rows = rows[column.blueprint[rows].argsort(stable=True)]
@@ -59,6 +63,7 @@ class FusedSlot:
         in_order = by_blend.equal(torch.arange(len(rows)))
         self._by_blend = None if in_order else (by_blend.to(like.device), by_blend.argsort().to(like.device))
         self._takes_all = rows.equal(torch.arange(self.total))
+        self._only_alpha = column.alpha.item() if self.total == 1 else None
         self._alpha = column.alpha[rows[by_blend], None].to(like)
         self._isolated_bodies = (column.alpha[rows] == 0).nonzero().flatten().to(like.device)
         self._isolated_blends = (column.alpha[rows[by_blend]] == 0).nonzero().flatten().to(like.device)
@@ -67,6 +72,12 @@ class FusedSlot:
         if not self.bodies:
             return features
         batch, positions = features.shape[0], self.site.positions
+        if self._only_alpha is not None:  # with a single row there is nothing to gather
+            body, blend = self._body_calls[0][1], self.blends[0].stacked.module
+            grown, change = grow_alone(features, lambda x: blend(x, body(x)), self._only_alpha, leak, penalty / batch)
+            if tap:
+                tap.keep("change", change)
+            return grown
         everyone = Buckets([self.total], batch, positions)
         rows = everyone.join(features)
         inputs = shield(rows if self._takes_all else rows.index_select(0, self._body_rows), self._isolated_bodies, leak)

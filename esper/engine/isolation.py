@@ -1,9 +1,10 @@
 """How a seed learns from the task without touching the host.
 
-Both functions take tensors shaped `[seed, ...]`, in which `isolated` indexes the seeds that are not blended.
+`shield` and `release` take tensors shaped `[seed, ...]`, in which `isolated` indexes the seeds that are not blended.
 Those rows are overwritten, never multiplied by zero, because 0 × NaN is NaN.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ class _Shield(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        shielded = gradient.index_fill(0, ctx.isolated, 0)
+        shielded = gradient.clone().index_fill_(0, ctx.isolated, 0)
         if ctx.leak:
             shielded.index_add_(0, ctx.isolated, gradient[ctx.isolated].nan_to_num(0, 0, 0), alpha=ctx.leak)
         return shielded, None, None
@@ -53,3 +54,15 @@ def release(change: Tensor, alpha: Tensor, isolated: Tensor, penalty: float) -> 
     which would grow without bound, so `penalty × change²` is added to it.
     """
     return _Release.apply(change, alpha, isolated, penalty) if len(isolated) else change * alpha
+
+
+def grow_alone(
+    features: Tensor, seed: Callable[[Tensor], Tensor], alpha: float, leak: float, penalty: float
+) -> tuple[Tensor, Tensor]:
+    """One host's grown features, and its seed's change."""
+    if alpha > 0:
+        change = seed(features)
+        return features.add(change.to(features.dtype), alpha=alpha), change
+    only = torch.zeros(1, dtype=torch.long, device=features.device)
+    change = seed(shield(features[None], only, leak).squeeze(0))
+    return features + release(change[None], change.new_zeros(()), only, penalty).squeeze(0).to(features.dtype), change

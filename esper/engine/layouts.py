@@ -41,6 +41,8 @@ def from_rows(rows: Tensor, batch: int, positions: Sequence[int]) -> Tensor:
 
 def stack_inputs(inputs: Sequence[Tensor], source: Tensor) -> Tensor:
     """Stacked features in which env `e` gets `inputs[source[e]]`."""
+    if len(source) == 1 and inputs[0].ndim == 4:
+        return inputs[0].contiguous(memory_format=torch.channels_last)
     rows = torch.stack(list(inputs)).movedim(2 if inputs[0].ndim == 4 else 1, -1).flatten(1)
     return from_rows(rows.index_select(0, source), len(inputs[0]), inputs[0].shape[2:])
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain, islice, pairwise
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from esper.config import EnvConfig
 from esper.engine.base import LocalEngine
-from esper.engine.isolation import LEAK, release, shield
+from esper.engine.isolation import LEAK, grow_alone
 from esper.engine.reports import Seeds, Training
 from esper.engine.sensors import Tap
 from esper.growth.blends import Seed
@@ -58,7 +58,7 @@ class _Slot:
         self.seed: _Learner | None = None
         self.alpha = 0.0
         self.tap: Tap | None = None
-        self.batch_size = 0
+        self.batch_size = 1
         self.stream: tuple[int, ...] = ()
 
     def __call__(self, module: nn.Module, inputs: Any, output: Any) -> Any:
@@ -77,16 +77,11 @@ class _Slot:
 
     def _grow(self, features: Tensor) -> Tensor:
         assert self.seed is not None
-        if self.alpha > 0:
-            change = self.seed.module(features)
-            grown = features.add(change.to(features.dtype), alpha=self.alpha)
-        else:
-            only = torch.zeros(1, dtype=torch.long, device=features.device)
-            with seeded(*self.stream, self.site.name, device=features.device):
-                change = self.seed.module(shield(features[None], only, LEAK[self.config.isolation])[0])
-            penalty = self.config.output_penalty / self.batch_size
-            nothing = release(change[None], change.new_zeros(()), only, penalty)[0]
-            grown = features + nothing.to(features.dtype)
+        config = self.config
+        # Until it is blended, a seed must not use up the host's random numbers.
+        with nullcontext() if self.alpha else seeded(*self.stream, self.site.name, device=features.device):
+            penalty = config.output_penalty / self.batch_size
+            grown, change = grow_alone(features, self.seed.module, self.alpha, LEAK[config.isolation], penalty)
         if self.tap:
             self.tap.keep("change", change)
         return grown

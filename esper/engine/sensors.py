@@ -1,7 +1,7 @@
 """Measurements of the host at a site, taken on the last minibatch of a step."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -21,10 +21,11 @@ class Reading:
     gradient_before: Tensor  # the same, before the slot
     change: Tensor  # the seed's, at alpha 1; zero without a seed
     penalty: float
-    centred: Tensor = field(init=False)
 
     def __post_init__(self) -> None:
-        self.centred = self.features - self.features.mean(3, keepdim=True)
+        self.means = self.features.mean(3, keepdim=True)
+        self.centred = self.features - self.means
+        self.spread, self.gradient_power = _power(self.centred), _power(self.gradient)
 
 
 def _dot(left: Tensor, right: Tensor) -> Tensor:
@@ -43,34 +44,33 @@ def _effective_rank(reading: Reading) -> Tensor:
     return trace.square() / (covariance.square().sum((1, 2)) + _TINY) / covariance.shape[1]
 
 
-def _neighbour_correlation(values: Tensor) -> Tensor:
-    return _dot(values[:, :, 1:], values[:, :, :-1]) / _power(values)
+def _with_neighbours(values: Tensor) -> Tensor:
+    return _dot(values[:, :, 1:], values[:, :, :-1])
 
 
 def _position_dependence(reading: Reading) -> Tensor:
-    means = reading.features.mean(3, keepdim=True)
-    between = _power(means - means.mean(2, keepdim=True))
-    return between / (between + _power(reading.centred))
+    between = _power(reading.means - reading.means.mean(2, keepdim=True))
+    return between / (between + reading.spread)
 
 
 def _seed_fit(reading: Reading) -> Tensor:
     # An isolated seed minimizes gradient · change + penalty × change². This is the share of the best
     # possible fall in that loss which it has reached.
-    loss = _dot(reading.gradient, reading.change) + reading.penalty * _dot(reading.change, reading.change)
-    return (-4 * reading.penalty * loss / _power(reading.gradient)).nan_to_num(-10).clamp(min=-10)
+    loss = _dot(reading.gradient.add(reading.change, alpha=reading.penalty), reading.change)
+    return (-4 * reading.penalty * loss / reading.gradient_power).nan_to_num(-10).clamp(min=-10)
 
 
 SENSORS: dict[str, Callable[[Reading], Tensor]] = {
-    "gradient_size": lambda r: _power(r.gradient).log10() / 2,
+    "gradient_size": lambda r: r.gradient_power.log10() / 2,
     "activation_size": lambda r: _power(r.features).log10() / 2,
     "live_units": lambda r: (r.features.amax((2, 3)) > 0).float().mean(1),
     "gradient_coverage": lambda r: (r.gradient.abs().amax(3).amax(1) > 0).float().mean(1),
     "effective_rank": _effective_rank,
-    "neighbour_correlation": lambda r: _neighbour_correlation(r.centred),
-    "gradient_neighbour_correlation": lambda r: _neighbour_correlation(r.gradient),
+    "neighbour_correlation": lambda r: _with_neighbours(r.centred) / r.spread,
+    "gradient_neighbour_correlation": lambda r: _with_neighbours(r.gradient) / r.gradient_power,
     "position_dependence": _position_dependence,
     "seed_fit": _seed_fit,
-    "gradient_leak": lambda r: (_power(r.gradient_before - r.gradient) / _power(r.gradient)).sqrt().log1p(),
+    "gradient_leak": lambda r: (_power(r.gradient_before - r.gradient) / r.gradient_power).sqrt().log1p(),
 }
 
 

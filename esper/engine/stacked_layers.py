@@ -44,7 +44,9 @@ class _Conv(StackedLayer):
         self.padding = layer._reversed_padding_repeated_twice[::-2]
 
 
-class _Conv1d(_Conv):
+class Conv1d(_Conv):
+    slope: float | None = None  # of a leaky ReLU that has been folded in
+
     def __init__(self, layer: nn.Conv1d) -> None:
         super().__init__(layer)
         self.geometry = (*layer.kernel_size, *layer.stride, *self.padding, *layer.dilation)
@@ -58,14 +60,14 @@ class _Conv1d(_Conv):
         weight, bias = (
             t if t is None or len(t) == groups else t.view(groups, -1, t.shape[2]) for t in (self.weight, self.bias)
         )
-        return run_chains(features, [features.shape[1]], [[Link(self.geometry, None, weight, bias)]])
+        return run_chains(features, [features.shape[1]], [[Link(self.geometry, self.slope, weight, bias)]])
 
 
 def as_chain(module: nn.Module) -> list[Link] | None:
     """A bound module's links, if it is only 1-D convolutions with leaky ReLUs between them."""
     layers: list[Any] = list(module) if type(module) is nn.Sequential else []
     convs, between = layers[::2], layers[1::2]
-    if len(convs) != len(between) + 1 or not all(type(conv) is _Conv1d for conv in convs):
+    if len(convs) != len(between) + 1 or not all(type(conv) is Conv1d for conv in convs):
         return None
     if not all(type(layer) is nn.LeakyReLU and layer.negative_slope >= 0 for layer in between):
         return None
@@ -73,14 +75,14 @@ def as_chain(module: nn.Module) -> list[Link] | None:
     return [Link(conv.geometry, slope, conv.weight, conv.bias) for conv, slope in zip(convs, slopes, strict=True)]
 
 
-class _Conv2d(_Conv):
+class Conv2d(_Conv):
     def forward(self, features: Tensor) -> Tensor:
         layer = self.layer
         groups = features.shape[1] // layer.in_channels * layer.groups
         return F.conv2d(features, self.weight, self.bias, layer.stride, self.padding, layer.dilation, groups)
 
 
-class _Linear(StackedLayer):
+class Linear(StackedLayer):
     def shape(self, name: str, single: torch.Size) -> tuple[int, ...]:
         return (-1, single[0], math.prod(single[1:]))
 
@@ -98,7 +100,7 @@ class _Linear(StackedLayer):
         return output.view(-1, batch).T if features.ndim == 2 else output.permute(2, 0, 1)
 
 
-class _BatchNorm(StackedLayer):
+class BatchNorm(StackedLayer):
     running_mean: Any = None
     running_var: Any = None
 
@@ -115,7 +117,7 @@ class _BatchNorm(StackedLayer):
         return F.batch_norm(features.movedim(0, -1)[None], *tensors, *settings)[0].movedim(-1, 0)
 
 
-class _GroupNorm(StackedLayer):
+class GroupNorm(StackedLayer):
     """Also LayerNorm on vectors, which is GroupNorm with one group."""
 
     def __init__(self, layer: nn.GroupNorm | nn.LayerNorm) -> None:
@@ -189,7 +191,7 @@ class _Tanh(StackedLayer):
         return _FastTanh.apply(features) if features.dtype == torch.float32 and features.is_cpu else features.tanh()
 
 
-class _MaxPool2d(StackedLayer):
+class MaxPool2d(StackedLayer):
     """Torch's own always works out the indices, which only a backward pass needs."""
 
     def forward(self, features: Tensor) -> Tensor:
@@ -219,15 +221,15 @@ class _GlobalPool1d(StackedLayer):
 
 
 STACKED_FORMS: dict[type[nn.Module], Callable[[Any], StackedLayer]] = {
-    nn.Conv1d: _Conv1d,
-    nn.Conv2d: _Conv2d,
-    nn.Linear: _Linear,
-    nn.BatchNorm1d: _BatchNorm,
-    nn.BatchNorm2d: _BatchNorm,
-    nn.GroupNorm: _GroupNorm,
-    nn.LayerNorm: _GroupNorm,
+    nn.Conv1d: Conv1d,
+    nn.Conv2d: Conv2d,
+    nn.Linear: Linear,
+    nn.BatchNorm1d: BatchNorm,
+    nn.BatchNorm2d: BatchNorm,
+    nn.GroupNorm: GroupNorm,
+    nn.LayerNorm: GroupNorm,
     nn.AdaptiveAvgPool1d: _GlobalPool1d,
-    nn.MaxPool2d: _MaxPool2d,
+    nn.MaxPool2d: MaxPool2d,
     nn.Tanh: _Tanh,
     ChannelAffine: _ChannelAffine,
 }

@@ -8,7 +8,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from esper.engine.stacked_layers import STACKED_FORMS, StackedLayer, Unfusable, _BatchNorm
+from esper.engine.stacked_layers import STACKED_FORMS, Conv1d, MaxPool2d, StackedLayer, Unfusable, BatchNorm
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,6 @@ class Stacked:
 
     def __init__(self, template: nn.Module, sites: Sequence[str] = ()) -> None:
         self.module = copy.deepcopy(template)
-        _pool_before_relu(self.module, sites)
         self.parts: list[Part] = []
         self.size = 0
         self._slots: list[tuple[dict[str, Tensor], str]] = []
@@ -47,12 +46,13 @@ class Stacked:
                 self._replace(path, layer)
             elif [*layer.parameters(recurse=False), *layer.buffers(recurse=False)]:
                 raise Unfusable(f"{type(layer).__name__} has no fused form")
+        _streamline(self.module, sites)
 
     def _replace(self, path: str, layer: nn.Module) -> None:
         stacked: StackedLayer = STACKED_FORMS[type(layer)](layer)
         for name, tensor in layer.state_dict(keep_vars=True).items():
             if tensor.is_floating_point():
-                shape, norm = stacked.shape(name, tensor.shape), isinstance(stacked, _BatchNorm)
+                shape, norm = stacked.shape(name, tensor.shape), isinstance(stacked, BatchNorm)
                 full_name = f"{path}.{name}".lstrip(".")
                 self.parts.append(Part(full_name, tensor.shape, self.size, tensor.requires_grad, shape, norm))
                 self._slots.append((stacked.__dict__, name))
@@ -96,14 +96,16 @@ class Stacked:
             state[part.name].copy_(_window(values, part, state[part.name].shape))
 
 
-def _pool_before_relu(module: nn.Module, sites: Sequence[str]) -> None:
-    """The two commute, and this way round the ReLU has a quarter of the work. Not if a site is one of them."""
+def _streamline(module: nn.Module, sites: Sequence[str]) -> None:
+    """Rewrite neighbours in a Sequential into faster equivalents, unless a site lies between them."""
     for path, layers in list(module.named_modules()):
-        if type(layers) is nn.Sequential:
-            for (first, relu), (second, pool) in pairwise(list(layers._modules.items())):
-                names = {f"{path}.{name}".lstrip(".") for name in (first, second)}
-                if type(relu) is nn.ReLU and type(pool) is nn.MaxPool2d and names.isdisjoint(sites):
-                    layers._modules.update({first: pool, second: relu})
+        for (first, one), (second, other) in pairwise(layers._modules.items() if type(layers) is nn.Sequential else ()):
+            if not {f"{path}.{name}".lstrip(".") for name in (first, second)}.isdisjoint(sites):
+                continue
+            if type(one) is nn.ReLU and isinstance(other, MaxPool2d):  # they commute, and the ReLU's work shrinks
+                layers._modules.update({first: other, second: one})
+            elif isinstance(one, Conv1d) and type(other) is nn.LeakyReLU and other.inplace and other.negative_slope > 0:
+                one.slope, layers._modules[second] = other.negative_slope, nn.Identity()
 
 
 def _window(values: Tensor, part: Part, shape: Sequence[int]) -> Tensor:

@@ -1,45 +1,49 @@
 format: 1
 tuned_for: {task: mnist1d, slots: 3, episode_length: 25}
-episodes: 5311
+episodes: 5258
 schedules:
-- - {blend: gate, dwell: 1, seed_lr: 2, alpha_target: 1, tempo: 3, step: 0, slot: 1, blueprint: mixer, hold: 0}
-  - {blend: multiply, dwell: 1.5, seed_lr: 1, alpha_target: 1, tempo: 5, step: 1, slot: 0, blueprint: depthwise, hold: 0}
-- - {blend: gate, dwell: 1, seed_lr: 2, alpha_target: 1, tempo: 3, step: 0, slot: 1, blueprint: mixer, hold: 0}
-  - {blend: multiply, dwell: 1.5, seed_lr: 2, alpha_target: 1, tempo: 8, step: 1, slot: 2, blueprint: norm, hold: 0}
-  - {blend: multiply, dwell: 2, seed_lr: 2, alpha_target: 1, tempo: 5, step: 6, slot: 0, blueprint: depthwise, hold: 0}
-- - {blend: gate, dwell: 1, seed_lr: 2, alpha_target: 1, tempo: 3, step: 0, slot: 1, blueprint: mixer, hold: 0}
-  - {blend: multiply, dwell: 1.5, seed_lr: 1, alpha_target: 1, tempo: 5, step: 1, slot: 0, blueprint: depthwise, hold: 0}
-  - {blend: multiply, dwell: 1.5, seed_lr: 2, alpha_target: 0.7, tempo: 8, step: 1, slot: 2, blueprint: mixer, hold: 0}
-- - {blend: gate, dwell: 1, seed_lr: 2, alpha_target: 1, tempo: 5, step: 0, slot: 1, blueprint: mixer, hold: 0}
-  - {blend: multiply, dwell: 2, seed_lr: 2, alpha_target: 1, tempo: 3, step: 1, slot: 0, blueprint: depthwise, hold: 0}
-  - {blend: gate, dwell: 2, seed_lr: 2, alpha_target: 0.7, tempo: 8, step: 1, slot: 2, blueprint: conv_small, hold: 0}
-- - {blend: add, dwell: 1, seed_lr: 2, alpha_target: 1, tempo: 3, step: 0, slot: 1, blueprint: mixer, hold: 0}
-  - {blend: multiply, dwell: 1, seed_lr: 2, alpha_target: 1, tempo: 3, step: 1, slot: 0, blueprint: depthwise, hold: 0}
-  - {blend: multiply, dwell: 1.5, seed_lr: 0.5, alpha_target: 0.5, tempo: 8, step: 6, slot: 2, blueprint: conv_light, hold: 0}
-- - {blend: gate, dwell: 1, seed_lr: 2, alpha_target: 1, tempo: 8, step: 0, slot: 1, blueprint: mixer, hold: 0}
-  - {blend: multiply, dwell: 1.5, seed_lr: 2, alpha_target: 1, tempo: 5, step: 1, slot: 0, blueprint: depthwise, hold: 0}
-  - {blend: multiply, dwell: 1.5, seed_lr: 2, alpha_target: 0.7, tempo: 8, step: 1, slot: 2, blueprint: channel_attention, hold: 0}
-- - {blend: gate, dwell: 1, seed_lr: 2, alpha_target: 1, tempo: 3, step: 0, slot: 1, blueprint: mixer, hold: 0}
-  - {blend: multiply, dwell: 1.5, seed_lr: 1, alpha_target: 1, tempo: 5, step: 1, slot: 0, blueprint: conv_small, hold: 0}
-- - {blend: gate, dwell: 1, seed_lr: 2, alpha_target: 1, tempo: 3, step: 0, slot: 1, blueprint: mixer, hold: 0}
-  - {blend: multiply, dwell: 2, seed_lr: 1, alpha_target: 1, tempo: 5, step: 1, slot: 0, blueprint: conv_light, hold: 0}
-- - {blend: gate, dwell: 1, seed_lr: 2, alpha_target: 1, tempo: 3, step: 0, slot: 1, blueprint: mixer, hold: 0}
-  - {blend: multiply, dwell: 1, seed_lr: 0.5, alpha_target: 0.7, tempo: 8, step: 0, slot: 2, blueprint: norm, hold: 0}
-  - {blend: multiply, dwell: 1.5, seed_lr: 1, alpha_target: 1, tempo: 5, step: 3, slot: 0, blueprint: conv_small, hold: 0}
-- - {blend: gate, dwell: 1, seed_lr: 2, alpha_target: 1, tempo: 3, step: 0, slot: 1, blueprint: mixer, hold: 0}
-  - {blend: multiply, dwell: 1, seed_lr: 2, alpha_target: 1, tempo: 5, step: 3, slot: 0, blueprint: conv_small, hold: 0}
-  - {blend: gate, dwell: 1.5, seed_lr: 2, alpha_target: 1, tempo: 8, step: 3, slot: 2, blueprint: channel_attention, hold: 0}
-- - {blend: gate, dwell: 1, seed_lr: 2, alpha_target: 1, tempo: 3, step: 0, slot: 1, blueprint: mixer, hold: 0}
-  - {blend: multiply, dwell: 1.5, seed_lr: 1, alpha_target: 1, tempo: 5, step: 1, slot: 0, blueprint: conv_small, hold: 0}
-  - {blend: multiply, dwell: 2, seed_lr: 2, alpha_target: 1, tempo: 8, step: 1, slot: 2, blueprint: mixer, hold: 0}
-- - {blend: gate, dwell: 1, seed_lr: 2, alpha_target: 1, tempo: 3, step: 0, slot: 1, blueprint: mixer, hold: 0}
-  - {blend: multiply, dwell: 2, seed_lr: 2, alpha_target: 1, tempo: 5, step: 1, slot: 0, blueprint: norm, hold: 0}
-- - {blend: gate, dwell: 1, seed_lr: 2, alpha_target: 1, tempo: 8, step: 0, slot: 1, blueprint: mixer, hold: 0}
-  - {blend: multiply, dwell: 1.5, seed_lr: 1, alpha_target: 1, tempo: 5, step: 1, slot: 0, blueprint: conv_light, hold: 0}
-  - {blend: multiply, dwell: 1.5, seed_lr: 2, alpha_target: 0.7, tempo: 8, step: 1, slot: 2, blueprint: mixer, hold: 0}
-- - {blend: gate, dwell: 1, seed_lr: 2, alpha_target: 1, tempo: 3, step: 0, slot: 1, blueprint: mixer, hold: 0}
-  - {blend: multiply, dwell: 1, seed_lr: 1, alpha_target: 1, tempo: 5, step: 1, slot: 0, blueprint: norm, hold: 0}
-  - {blend: multiply, dwell: 1.5, seed_lr: 0.5, alpha_target: 0.7, tempo: 8, step: 6, slot: 2, blueprint: mixer, hold: 0}
-- - {blend: gate, dwell: 1, seed_lr: 2, alpha_target: 1, tempo: 5, step: 0, slot: 1, blueprint: mixer, hold: 0}
-  - {blend: add, dwell: 1.5, seed_lr: 1, alpha_target: 1, tempo: 3, step: 1, slot: 0, blueprint: channel_attention, hold: 0}
+- - {blend: gate, seed_lr: 2, step: 0, slot: 1, blueprint: mixer}
+  - {blend: multiply, seed_lr: 2, tempo: 5, step: 1, slot: 0, blueprint: depthwise}
+- - {blend: gate, seed_lr: 2, step: 0, slot: 1, blueprint: mixer}
+  - {blend: multiply, seed_lr: 2, tempo: 5, step: 1, slot: 0, blueprint: depthwise}
+  - {blend: multiply, dwell: 2, seed_lr: 0.5, step: 3, slot: 2, blueprint: norm}
+- - {blend: gate, seed_lr: 2, step: 0, slot: 1, blueprint: mixer}
+  - {blend: multiply, seed_lr: 2, tempo: 5, step: 1, slot: 0, blueprint: depthwise}
+  - {blend: multiply, dwell: 2, seed_lr: 2, step: 3, slot: 2, blueprint: bottleneck}
+- - {seed_lr: 2, step: 0, slot: 1, blueprint: mixer}
+  - {blend: multiply, seed_lr: 2, tempo: 5, step: 1, slot: 0, blueprint: depthwise}
+  - {blend: gate, dwell: 1.5, seed_lr: 2, step: 6, slot: 2, blueprint: depthwise}
+- - {blend: gate, seed_lr: 2, step: 0, slot: 1, blueprint: mixer}
+  - {blend: multiply, seed_lr: 2, tempo: 5, step: 1, slot: 0, blueprint: depthwise}
+  - {blend: multiply, dwell: 2, seed_lr: 0.5, step: 3, slot: 2, blueprint: conv_small}
+- - {blend: gate, seed_lr: 2, step: 0, slot: 1, blueprint: mixer}
+  - {blend: multiply, seed_lr: 2, tempo: 5, step: 1, slot: 0, blueprint: depthwise}
+  - {blend: multiply, dwell: 1.5, seed_lr: 2, tempo: 8, step: 3, slot: 2, blueprint: channel_attention}
+- - {seed_lr: 2, step: 0, slot: 2, blueprint: mixer}
+  - {blend: gate, dwell: 2, seed_lr: 2, step: 1, slot: 0, blueprint: depthwise}
+  - {blend: multiply, seed_lr: 2, step: 3, slot: 1, blueprint: conv_small}
+- - {blend: gate, seed_lr: 2, step: 0, slot: 1, blueprint: mixer}
+  - {blend: multiply, seed_lr: 2, tempo: 5, step: 1, slot: 0, blueprint: depthwise}
+  - {dwell: 2, seed_lr: 0.5, step: 6, slot: 2, blueprint: conv_light}
+- - {seed_lr: 2, step: 0, slot: 1, blueprint: mixer}
+  - {seed_lr: 2, tempo: 5, step: 1, slot: 0, blueprint: conv_light}
+  - {blend: multiply, seed_lr: 0.5, tempo: 8, step: 3, slot: 2, blueprint: norm}
+- - {blend: gate, seed_lr: 2, tempo: 5, step: 0, slot: 1, blueprint: mixer}
+  - {blend: multiply, seed_lr: 2, tempo: 5, step: 1, slot: 0, blueprint: depthwise}
+  - {dwell: 1.5, seed_lr: 0.5, tempo: 8, step: 3, slot: 2, blueprint: mixer}
+- - {blend: gate, seed_lr: 2, step: 0, slot: 1, blueprint: mixer}
+  - {blend: multiply, seed_lr: 2, tempo: 5, step: 1, slot: 0, blueprint: conv_small}
+  - {blend: multiply, dwell: 2, seed_lr: 0.5, step: 3, slot: 2, blueprint: norm}
+- - {blend: gate, seed_lr: 2, step: 0, slot: 1, blueprint: mixer}
+  - {blend: multiply, seed_lr: 2, tempo: 5, step: 1, slot: 0, blueprint: bottleneck}
+  - {blend: multiply, dwell: 2, seed_lr: 0.5, step: 3, slot: 2, blueprint: norm}
+- - {blend: gate, seed_lr: 2, step: 0, slot: 1, blueprint: mixer}
+  - {blend: multiply, seed_lr: 2, tempo: 5, step: 1, slot: 0, blueprint: conv_light}
+  - {blend: multiply, dwell: 2, seed_lr: 0.5, step: 3, slot: 2, blueprint: channel_attention}
+- - {blend: gate, seed_lr: 2, step: 0, slot: 1, blueprint: mixer}
+  - {blend: multiply, seed_lr: 2, tempo: 5, step: 1, slot: 0, blueprint: norm}
+  - {blend: multiply, dwell: 2, seed_lr: 0.5, step: 3, slot: 2, blueprint: norm}
+- - {blend: gate, seed_lr: 2, step: 0, slot: 1, blueprint: mixer}
+  - {blend: multiply, seed_lr: 2, tempo: 5, step: 1, slot: 0, blueprint: conv_small}
+  - {blend: multiply, dwell: 1.5, seed_lr: 2, tempo: 8, step: 3, slot: 2, blueprint: channel_attention}
 - []
