@@ -20,8 +20,3 @@ imports: [] # modules to import first, such as one that registers your own bluep
 resume: null # a checkpoint to continue from, in its own run's folder
 mix: [] # more envs to train on in turn, each given by its overrides
 summary_instances: 128 # fresh instances in the closing comparison
-warm_start: # imitate a search's results before PPO
-  rollouts: 0
-  teacher: null # a folder written by `esper.tune control=teacher`, in place of conf/tuned
-  updates: 600
-  entropy_coef: 0.1

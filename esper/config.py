@@ -148,13 +148,6 @@ class PPOConfig(Section):
     max_grad_norm: PositiveFloat
 
 
-class WarmStartConfig(Section):
-    rollouts: NonNegativeInt
-    teacher: Path | None
-    updates: PositiveInt
-    entropy_coef: NonNegativeFloat
-
-
 class TrainerConfig(Section):
     max_epochs: PositiveInt
     accelerator: str
@@ -199,7 +192,6 @@ class RunConfig(GrowthConfig):
     logger: LoggerConfig
     summary_instances: Annotated[int, Field(ge=2)]
     mix: list[str]
-    warm_start: WarmStartConfig
     resume: Path | None
 
     @model_validator(mode="after")
@@ -216,7 +208,7 @@ class ApplyConfig(RunConfig):
 
 class TuneConfig(RunConfig):
     episodes: Annotated[int, Field(ge=64)]
-    control: Literal["fixed", "heuristic", "teacher"]
+    control: Literal["fixed", "heuristic"]
 
 
 ControlName = Literal["none", "random", "plateau", "heuristic", "fixed", "largest", "static", "search"]

@@ -1,12 +1,8 @@
 # @package _global_
-# The policy of docs/results.md.
-warm_start:
-  rollouts: 8
+# The policies of docs/results.md.
 env:
-  group_size: 4
+  group_size: 4 # twice as many instances in a rollout
 trainer:
-  max_epochs: 20
+  max_epochs: 80
 ppo:
-  lr: 1.0e-3
-  anneal_rollouts: 20
-summary_instances: 32
+  anneal_rollouts: 80

@@ -1,4 +1,4 @@
 encoder_size: 64
 lstm_size: 128
 ignore_features: [] # for ablations
-greedy: false # once trained, take each head's likeliest choice instead of sampling
+greedy: true # once trained, take each head's likeliest choice instead of sampling

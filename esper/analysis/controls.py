@@ -24,7 +24,6 @@ class Tuned(Section):
     episodes: int
     rules: Rules | None = None
     schedules: list[list[Planting]] | None = None  # best first
-    by_traits: dict[str, list[Planting]] | None = None  # a teacher's schedule for each type of instance
 
 
 def _setting(config: GrowthConfig) -> dict[str, Any]:
@@ -32,20 +31,12 @@ def _setting(config: GrowthConfig) -> dict[str, Any]:
 
 
 def tune(config: TuneConfig, job: Job) -> None:
-    result: dict[str, Any]
     with GrowthEnv(config) as env:
-        if config.control == "teacher":
-            types = {env.setup.task.traits(instance): instance for instance in env.instances("train", range(1000))}
-            search = Search(env, schedule_space(env), sorted({trait for traits in types for trait in traits}))
-            search.explore(config.episodes)
-            result = {
-                "by_traits": dict(sorted(zip(map(" ".join, types), search.best_for([*types.values()]), strict=True)))
-            }
-        elif config.control == "fixed":
-            best = (search := Search(env, schedule_space(env))).ranked(config.episodes)[:SEARCH_SIZE]
-            result = {"schedules": best if [] in best else [*best[: SEARCH_SIZE - 1], []]}
-        else:
-            result = {"rules": (search := Search(env, heuristic_space(env))).ranked(config.episodes)[0]}
+        search = Search(env, (schedule_space if config.control == "fixed" else heuristic_space)(env))
+        best = search.ranked(config.episodes)[:SEARCH_SIZE]
+    result: dict[str, Any] = {"rules": best[0]}
+    if config.control == "fixed":
+        result = {"schedules": best if [] in best else [*best[: SEARCH_SIZE - 1], []]}
     found = Tuned(format=FORMAT, tuned_for=_setting(config), episodes=search.spent, **result)
     text = yaml.safe_dump(found.model_dump(exclude_defaults=True), sort_keys=False, default_flow_style=None, width=140)
     write_atomically(path := job.folder / f"{config.control}.yaml", text.encode())

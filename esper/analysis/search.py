@@ -1,7 +1,7 @@
 """Searching for good schedules or heuristic rules, on training instances and validation data.
 
 Scores are noisy and the spaces are large. So a Bayesian linear model learns from every episode, and each env tries
-the candidate that looks best under its own draw from that model (Thompson sampling). For a control, the favourites
+the candidate that looks best under its own draw from that model (Thompson sampling). The favourites
 then race on common instances, which settles whatever the model misses.
 """
 
@@ -27,9 +27,7 @@ from esper.tasks.base import Instance
 log = logging.getLogger(__name__)
 
 Choices = dict[Hashable, Any]
-# A candidate's properties. Each has the size, in points, that its effect is expected to have in general, and the
-# size by which that may differ with a trait of the instance.
-Features = dict[Hashable, tuple[float, float]]
+Features = dict[Hashable, float]  # a candidate's properties, and the size in points that each effect may have
 GROUP = 8  # candidates that share an instance while exploring
 RACE = ((24, 1), (15, 1), (8, 1), (3, 2))  # how many are left, and their share of new instances
 _RACE_SHARE = 0.35
@@ -62,15 +60,15 @@ def schedule_space(env: GrowthEnv) -> Space:
         return sorted(seeds, key=lambda seed: seed.step)[:3]
 
     def features(seeds: list[Planting]) -> Features:
-        found: Features = {("seeds", len(seeds)): (1, 0.5)}
+        found: Features = {("seeds", len(seeds)): 1}
         for seed in seeds:
-            found |= {(seed.slot, seed.blueprint): (1.5, 1), seed.blueprint: (2, 1.5)}
-            found |= {(seed.slot, head, getattr(seed, head)): (0.4, 0) for head in ("step", *CHOICES)}
+            found |= {(seed.slot, seed.blueprint): 1.5, seed.blueprint: 2}
+            found |= {(seed.slot, head, getattr(seed, head)): 0.4 for head in ("step", *CHOICES)}
             for head in ("blend", "seed_lr", "step"):
-                found[seed.blueprint, head, getattr(seed, head)] = (0.6, 0)
-                found[head, getattr(seed, head)] = (0.4, 0.3)
+                found[seed.blueprint, head, getattr(seed, head)] = 0.6
+                found[head, getattr(seed, head)] = 0.4
         for pair in combinations(seeds, 2):  # seeds may stand in for each other, or need each other
-            found[frozenset((seed.slot, seed.blueprint) for seed in pair)] = (0.6, 0)
+            found[frozenset((seed.slot, seed.blueprint) for seed in pair)] = 0.6
         return found
 
     def identity(seeds: list[Planting]) -> Hashable:
@@ -98,10 +96,10 @@ def heuristic_space(env: GrowthEnv) -> Space:
         return Rules(blueprints=[choices[turn] for turn in turns], **{name: choices[name] for name in rules})
 
     def features(rule: Rules) -> Features:
-        found: Features = {(name, getattr(rule, name)): (0.7, 0) for name in rules}
+        found: Features = {(name, getattr(rule, name)): 0.7 for name in rules}
         for turn, blueprint in enumerate(rule.blueprints):
-            found |= {blueprint: (2, 0), (turn, blueprint): (1.5, 0), (turn, blueprint, rule.first_slot): (1, 0)}
-            found[blueprint, rule.blend] = (0.6, 0)
+            found |= {blueprint: 2, (turn, blueprint): 1.5, (turn, blueprint, rule.first_slot): 1}
+            found[blueprint, rule.blend] = 0.6
         return found
 
     def identity(rule: Rules) -> Hashable:
@@ -111,24 +109,17 @@ def heuristic_space(env: GrowthEnv) -> Space:
 
 
 class Search:
-    """With `traits`, the traits that instances can have, it learns what suits each of them."""
-
-    def __init__(self, env: GrowthEnv, space: Space, traits: Sequence[str] = ()) -> None:
-        self.env, self.space, self.traits = env, space, list(traits)
+    def __init__(self, env: GrowthEnv, space: Space) -> None:
+        self.env, self.space = env, space
         self.spent = 0
         self._fresh = count()
-        self._random, self._generator = (
-            random.Random(derive_seed(env.config.seed, "search")),
-            generator(env.config.seed),
-        )
+        self._random = random.Random(derive_seed(env.config.seed, "search"))
+        self._generator = generator(env.config.seed)
         self._population = [{k: self._random.choice(v) for k, v in space.options.items()} for _ in range(3000)]
         sizes = {key: size for each in self._population for key, size in space.features(space.decode(each)).items()}
         self._column = {key: index for index, key in enumerate(sizes)}
-        self._general, by_trait = torch.tensor(list(sizes.values()), dtype=torch.float64).T
-        self._varying = by_trait.nonzero().flatten()
-        self._by_trait = by_trait[self._varying]
-        width = len(sizes) + len(self.traits) * len(self._varying)
-        self._gram, self._moment = torch.zeros(width, width).double(), torch.zeros(width).double()
+        self._sizes = torch.tensor(list(sizes.values()), dtype=torch.float64)
+        self._gram, self._moment = torch.zeros(len(sizes), len(sizes)).double(), torch.zeros(len(sizes)).double()
 
     def _encode(self, candidates: Sequence[Choices]) -> Tensor:
         table = torch.zeros(len(candidates), len(self._column), dtype=torch.float64)
@@ -138,19 +129,13 @@ class Search:
             ] = 1
         return table
 
-    def _contexts(self, instances: Sequence[Instance]) -> Tensor:
-        described = map(self.env.setup.task.traits, instances)
-        return torch.tensor([[trait in traits for trait in self.traits] for traits in described], dtype=torch.float64)
-
-    def _effects(self, contexts: Tensor, spread: float) -> Tensor:
-        """`[context, feature]`: for each, a draw from the posterior, whose width is scaled by `spread`."""
+    def _effects(self, draws: int, spread: float) -> Tensor:
+        """`[draw, feature]` from the posterior, whose width is scaled by `spread`."""
         root = torch.linalg.cholesky(self._gram / _NOISE**2 + torch.eye(len(self._gram)))
-        noise = spread * torch.randn(len(root), len(contexts), dtype=torch.float64, generator=self._generator)
+        noise = spread * torch.randn(len(root), draws, dtype=torch.float64, generator=self._generator)
         mean = torch.cholesky_solve(self._moment[:, None] / _NOISE**2, root)
-        weights = (mean + torch.linalg.solve_triangular(root.T, noise, upper=True)).T
-        general, specific = weights.tensor_split([len(self._column)], 1)
-        specific = specific.reshape(len(contexts), len(self.traits), len(self._varying)) * contexts[..., None]
-        return (general * self._general).index_add(1, self._varying, specific.sum(1) * self._by_trait)
+        effects: Tensor = (mean + torch.linalg.solve_triangular(root.T, noise, upper=True)).T * self._sizes
+        return effects
 
     def _climb(self, effects: Tensor, rounds: int) -> list[Choices]:
         """The best candidate found for each row of effects, among the population and its mutants."""
@@ -171,33 +156,25 @@ class Search:
     def _instances(self, number: int) -> list[Instance]:
         return self.env.instances("train", list(islice(self._fresh, number)))
 
-    def explore(self, episodes: float) -> None:
+    def _explore(self, episodes: float) -> None:
         size = min(GROUP, self.env.num_envs)
         while self.spent < episodes:
             instances = [instance for instance in self._instances(self.env.num_envs // size) for _ in range(size)]
-            contexts = self._contexts(instances)
-            tried = self._climb(self._effects(contexts, spread=1), rounds=2)
+            tried = self._climb(self._effects(len(instances), spread=1), rounds=2)
             self._population = tried + self._population[: 3 * len(tried)]
             scores = self._scores([self.space.decode(choices) for choices in tried], instances)
 
-            table = self._encode(tried)
-            specific = contexts[..., None] * (table[:, self._varying] * self._by_trait)[:, None]
-            rows = torch.column_stack([table * self._general, specific.flatten(1), scores]).unflatten(0, (-1, size))
+            rows = torch.column_stack([self._encode(tried) * self._sizes, scores]).unflatten(0, (-1, size))
             rows = (rows - rows.mean(1, keepdim=True)).flatten(0, 1)  # takes out the luck of each instance
             self._gram += rows[:, :-1].T @ rows[:, :-1]
             self._moment += rows[:, :-1].T @ rows[:, -1]
             log.info("Explored for %d episodes.", self.spent)
 
-    def best_for(self, instances: Sequence[Instance]) -> list[Any]:
-        effects = self._effects(self._contexts(instances), spread=0)
-        return [self.space.decode(choices) for choices in self._climb(effects, rounds=20)]
-
     def ranked(self, episodes: int) -> list[Any]:
         """Distinct candidates, best over all instances first, after at least `episodes` in all."""
-        self.explore((1 - _RACE_SHARE) * episodes)
-        nothing_known = torch.zeros(200, len(self.traits), dtype=torch.float64)
-        self._population = self._climb(self._effects(nothing_known, spread=1), rounds=4)
-        expected, pool = self._effects(nothing_known[:1], spread=0), self._population
+        self._explore((1 - _RACE_SHARE) * episodes)
+        self._population = self._climb(self._effects(200, spread=1), rounds=4)
+        expected, pool = self._effects(1, spread=0), self._population
         pool = pool + self._climb(expected, rounds=12) + self._pool
         distinct: dict[Hashable, Any] = {}
         for index in (self._encode(pool) @ expected[0]).argsort(descending=True, stable=True):

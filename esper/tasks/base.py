@@ -66,10 +66,6 @@ class Task(ABC):
         """One instance of each host shape. Every other's weights must fit inside the first's."""
         return [Instance(0)]
 
-    def traits(self, instance: Instance) -> tuple[str, ...]:
-        """What sets the instance's type apart from the start. Only a search may ask; no controller is told."""
-        return ()
-
     def is_unseen(self, instance: Instance) -> bool:
         """Whether the instance is of a type that nothing is trained or tuned on."""
         return False

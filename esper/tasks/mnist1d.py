@@ -65,10 +65,6 @@ class Mnist1d(IndexedTask):
         draw = self.instance(0, "train", 0).draw
         return [Instance(0, VARIANTS.index(Variant("standard", cut, 4000)), draw, n) for n, cut in enumerate(KERNELS)]
 
-    def traits(self, instance: Instance) -> tuple[str, ...]:
-        # Not the training set's size, which shows only once the seeds have been chosen.
-        return VARIANTS[instance.variant].data, VARIANTS[instance.variant].cut
-
     def is_unseen(self, instance: Instance) -> bool:
         return VARIANTS[instance.variant].unseen
 

@@ -7,7 +7,6 @@ import lightning
 
 from esper.env.episodes import Episodes
 from esper.env.vector import GrowthEnv
-from esper.training.imitation import imitate
 from esper.training.module import TamiyoModule
 from esper.training.rollout import Rollout, collect
 
@@ -39,10 +38,7 @@ class RolloutDataModule(lightning.LightningDataModule):
 
     def _next_rollout(self) -> Rollout:
         if self.module.env_steps == 0:
-            config = self.module.config
-            if config.warm_start.rollouts:  # every rank does the same, so their policies stay equal
-                self.module.env_steps += imitate(self.envs[0], self.module.policy, config)
-            for number in range(bool(config.warm_start.rollouts), len(self.envs)):  # warms the normalizers up
+            for number in range(len(self.envs)):  # warms the normalizers up
                 self.module.absorb(self._collect(number))
         start = time.perf_counter()
         rollout = self._collect(len(self.envs) + self.module.current_epoch)
