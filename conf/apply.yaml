@@ -7,3 +7,4 @@ env:
   num_envs: 1
   group_size: 1
   workers: 1
+  engine: loop # in float32, so that the figures are those of the exported model

@@ -14,8 +14,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from hydra.core.hydra_config import HydraConfig
+from hydra.errors import CompactHydraException
+from hydra.plugins.config_source import ConfigSource
 from hydra.types import RunMode
 from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
 
 from esper.errors import EsperError, missing_extra
 
@@ -32,11 +36,21 @@ _PLUGINS = {
 }
 
 
+def is_first_rank() -> bool:
+    """Only it keeps files."""
+    return os.environ.get("RANK", "0") == "0" or "LOCAL_RANK" not in os.environ
+
+
+def _home_of(checkpoint: Path) -> Path | None:
+    """The run folder that a checkpoint lies in, if any."""
+    folder = checkpoint.resolve().parent.parent
+    return folder if checkpoint.is_file() and (folder / ".hydra").is_dir() else None
+
+
 def _run_folder(resume: str | None, fresh: str) -> str:
-    if int(os.environ.get("RANK", 0)) and "TORCHELASTIC_RUN_ID" in os.environ:  # only rank 0 keeps files
-        return str(Path(tempfile.gettempdir(), f"esper-{os.getuid()}-rank-{os.environ['RANK']}"))
-    in_a_run = resume and Path(resume).is_file() and Path(resume).resolve().parent.name == CHECKPOINT.parent.name
-    return str(Path(resume).resolve().parents[1]) if resume and in_a_run else fresh
+    if not is_first_rank():
+        return tempfile.mkdtemp(prefix="esper-rank-")
+    return str((resume and _home_of(Path(resume))) or fresh)
 
 
 def _config_folder(output_dir: str) -> str:
@@ -46,8 +60,12 @@ def _config_folder(output_dir: str) -> str:
 
 # The token keeps apart the folders of runs that start in the same second.
 OmegaConf.register_new_resolver("token", lambda: secrets.token_hex(3), use_cache=True, replace=True)
-OmegaConf.register_new_resolver("run_folder", _run_folder, replace=True)
+OmegaConf.register_new_resolver("run_folder", _run_folder, use_cache=True, replace=True)
 OmegaConf.register_new_resolver("config_folder", _config_folder, replace=True)
+
+# Hydra misses a `# @package` line that follows the byte-order mark which Windows editors write.
+_read_header = ConfigSource._get_header_dict
+ConfigSource._get_header_dict = staticmethod(lambda text: _read_header(text.removeprefix("\ufeff")))  # type: ignore
 
 
 @dataclass(frozen=True)
@@ -59,11 +77,11 @@ class Job:
     group: str = ""  # shared by the jobs of a sweep
 
     @classmethod
-    def current(cls, resuming: bool = False) -> Self:
+    def current(cls, resume: Path | None = None) -> Self:
         hydra = HydraConfig.get()
         folder = Path(hydra.runtime.output_dir)
         results = [path.name for path in folder.iterdir() if path.name != ".hydra" and path.suffix != ".log"]
-        if results and not resuming:
+        if results and is_first_rank() and not (resume and _home_of(resume) == folder.resolve()):
             raise EsperError(f"{folder} already holds {results[0]}. Choose another folder, or resume that run.")
         return cls(
             folder, list(hydra.overrides.task), (folder.parent if hydra.mode == RunMode.MULTIRUN else folder).name
@@ -109,9 +127,15 @@ def launch(main: Callable[[], Any]) -> None:
         if wanted and not (find_spec("hydra_plugins") and find_spec(f"hydra_plugins.{package}")):
             sys.exit(str(missing_extra(extra)))
     stop_on_signals()
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves errors to the lines below
     try:
         main()
     except Interrupted as interruption:
         sys.exit(interruption.exit_code)
-    except EsperError as error:
-        sys.exit(str(error))
+    except CompactHydraException as error:
+        cause = "" if isinstance(error, EsperError) else error.__cause__ or ""
+        sys.exit(f"{str(error).partition('Config search path')[0].strip()}\n{cause}".strip())
+    except (YAMLError, OmegaConfBaseException) as error:
+        sys.exit(f"Bad config: {error}")
+    except UnicodeDecodeError as error:
+        sys.exit(f"A file is not UTF-8 ({error}). Save your configs again as UTF-8.")

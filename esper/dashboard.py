@@ -1,6 +1,7 @@
 """Create the W&B workspace: `python -m esper.dashboard --entity TEAM`."""
 
 import argparse
+import os
 import re
 from importlib.util import find_spec
 from typing import Any
@@ -15,6 +16,7 @@ def build_workspace(entity: str, project: str) -> Any:
     """Building needs no account; saving does."""
     if not find_spec("wandb_workspaces"):
         raise missing_extra("dashboard")
+    os.environ["WANDB_ERROR_REPORTING"] = "false"
     from wandb_workspaces import workspaces
     from wandb_workspaces.reports import v2 as panels
 

@@ -7,7 +7,7 @@ from hydra.errors import CompactHydraException
 
 
 class EsperError(CompactHydraException, ValueError):
-    """Bad input. The message names the cause and the mend; Hydra prints it and nothing else."""
+    """Bad input. The message names the cause and the mend."""
 
 
 def missing_extra(extra: str) -> EsperError:

@@ -10,7 +10,7 @@ from esper.config import CONF_DIR, RunConfig, validate
 @hydra.main(str(CONF_DIR), "run", version_base="1.3")
 def main(raw: DictConfig) -> float:
     config = validate(RunConfig, raw)
-    job = Job.current(resuming=config.resume is not None)
+    job = Job.current(config.resume)
     from esper.training.launch import run  # only now, since torch takes seconds to import
 
     return run(config, job)

@@ -160,7 +160,7 @@ def test_a_policy_trains_on_every_task(task, tmp_path, cifar_archive, caplog, re
         "vectors": (["task=custom", f"task.data.path={tmp_path / 'data.npz'}", "slots=five"], "fused"),
         "blueprint": (["imports=[my_blueprints]", "actions.blueprints=[pointwise]"], "fused"),
         "dataset": (OWN_DATASET, "fused"),
-        "dataset and host": ([*OWN_DATASET, *OWN_HOST], "fused"),
+        "dataset and host": ([*OWN_DATASET, *OWN_HOST, "env.workers=2"], "fused"),
         "mix": (["slots=one", "mix=['debug=smoke task=mnist1d_vectors']"], "fused"),
     }[task]
     with caplog.at_level("INFO"):

@@ -344,3 +344,28 @@ def test_a_plan_for_another_model_is_refused(results, tmp_path):
         esper.rebuild(mlp()[0].append(nn.Linear(3, 3)), tmp_path)
     with pytest.raises(esper.EsperError, match="does not hold"):
         esper.rebuild(mlp()[0], tmp_path / "nowhere")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_hosts_of_other_float_types_grow_and_rebuild(dtype, tmp_path):
+    model, data = mlp()[0].to(dtype), (X.to(dtype), Y)
+    result = grow(model, data, data, "mlp", "lora", freeze_host=True, seed_lr=0.02)
+    result.save(tmp_path)
+    assert result.loss < result.loss_before and esper.rebuild(model, tmp_path)(data[0]).equal(result.model(data[0]))
+
+
+def test_a_padded_hugging_face_batch_grows_and_exports_at_any_length(tmp_path):
+    tokens = counting()
+    mask = (torch.arange(12) < 6 + torch.arange(48)[:, None] % 7).long()
+    data = {"input_ids": tokens * mask, "attention_mask": mask, "labels": tokens.masked_fill(mask == 0, -100)}
+    result = grow(gpt2()[0], data, data, "mlp")
+    assert {site.mixing for site in result.sites} == {"none"}
+    assert result.loss == pytest.approx(result.model(**data).loss.item(), abs=1e-5)
+    result.export(tmp_path / "grown.pt2")
+    call = {"input_ids": data["input_ids"][:3, :9], "attention_mask": mask[:3, :9]}
+    exported = torch.export.load(tmp_path / "grown.pt2").module()
+    torch.testing.assert_close(exported(**call), result.model(**call).logits, atol=1e-4, rtol=0)
+
+
+def test_a_short_run_still_grows():
+    assert grow(*mlp(), steps=6, freeze_host=True, controller="heuristic").plan

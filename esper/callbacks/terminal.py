@@ -112,7 +112,7 @@ def _slots(episodes: Episodes) -> Table:
             *(t[env].tolist() for t in (state.stage, state.blueprint, state.alpha)), strict=True
         ):
             text = (
-                f"{Stage(stage).name[:5]} {alpha:.1f} {episodes.catalog.names[blueprint]}"
+                f"{Stage(stage).name.lower()} {alpha:.1f} {episodes.catalog.names[blueprint]}"
                 if blueprint >= 0
                 else Stage(stage).name.lower()
             )

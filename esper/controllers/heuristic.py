@@ -20,7 +20,9 @@ class Rules(Options):
     min_gain: float
     max_live: PositiveInt
     hold: NonNegativeInt  # steps in HOLDING before the verdict
-    last_steps: NonNegativeInt  # nothing germinates this close to the end
+    last_steps: (
+        NonNegativeInt  # nothing germinates this close to the end, though the first 40 % of an episode is always open
+    )
     first_slot: Annotated[float, Field(ge=0, le=1)]  # 0 is the earliest, 1 the latest; it rotates backwards
     blueprints: list[str]  # the rotation; any others on offer follow these
 
@@ -55,7 +57,9 @@ class Heuristics:
         rule, state, slots, length = (self._settings, episodes.state, self._tries.shape[1], self._rotation.shape[1])
         flat_steps = (episodes.qualities.diff() < rule["min_gain"]).flip(1).cumprod(1).sum(1, keepdim=True)
         grow = (flat_steps >= rule["patience"]) & (state.live.sum(1, keepdim=True) < rule["max_live"])
-        grow &= (episodes.steps >= rule["start_step"]) & (episodes.steps < episodes.length - rule["last_steps"])
+        grow &= (episodes.steps >= rule["start_step"]) & (
+            episodes.steps < (episodes.length - rule["last_steps"]).clamp(min=0.4 * episodes.length)
+        )
 
         # The slot that has been tried least, and the next blueprint in the rotation that fits it.
         turn = ((rule["first_slot"] * (slots - 1)).round() - torch.arange(slots)) % slots

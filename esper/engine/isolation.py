@@ -62,7 +62,7 @@ def grow_alone(
     """One host's grown features, and its seed's change."""
     if alpha > 0:
         change = seed(features)
-        return features.add(change.to(features.dtype), alpha=alpha), change
+        return features.add(change, alpha=alpha), change
     only = torch.zeros(1, dtype=torch.long, device=features.device)
     change = seed(shield(features[None], only, leak).squeeze(0))
-    return features + release(change[None], change.new_zeros(()), only, penalty).squeeze(0).to(features.dtype), change
+    return features + release(change[None], change.new_zeros(()), only, penalty).squeeze(0), change

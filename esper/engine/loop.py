@@ -148,8 +148,7 @@ class LoopEngine(LocalEngine):
     def _plant(self, env: int, slot: int, seed: Seed | None) -> None:
         learner = None
         if seed is not None:
-            host_weights = (weight for weight in self._runs[env].host.module.parameters() if weight.is_floating_point())
-            seed.to(torch.promote_types(next(host_weights).dtype, torch.float32))
+            seed.match(self._runs[env].host.module)
             learner = _Learner(seed, torch.optim.Adam(seed.parameters(), fused=True), self.config.seed_grad_clip)
         self._runs[env].slots[slot].seed = learner
 

@@ -8,7 +8,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from esper.engine.stacked_layers import STACKED_FORMS, Conv1d, MaxPool2d, StackedLayer, Unfusable, BatchNorm
+from esper.engine.stacked_layers import STACKED_FORMS, BatchNorm, Conv1d, MaxPool2d, StackedLayer, Unfusable
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,8 @@
 The grown features are always h + alpha × change.
 """
 
+from typing import Self
+
 import torch
 from torch import Tensor, nn
 
@@ -51,5 +53,11 @@ class Seed(nn.Module):
         self.blend = BLENDS[blend](site)
 
     def forward(self, features: Tensor) -> Tensor:
-        change: Tensor = self.blend(features, self.body(features))
-        return change
+        own = features.to(next(self.body.parameters()).dtype)
+        change: Tensor = self.blend(own, self.body(own))
+        return change.to(features.dtype)
+
+    def match(self, host: nn.Module) -> Self:
+        """Move to the host's device and type, but stay in float32 on a half-precision host: Adam needs it."""
+        like = next(weight for weight in host.parameters() if weight.is_floating_point())
+        return self.to(like.device, torch.promote_types(like.dtype, torch.float32))

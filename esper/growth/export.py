@@ -114,7 +114,7 @@ def rebuild(model: nn.Module, folder: str | Path) -> nn.Module:
     if stored.format > PLAN_FORMAT:
         raise EsperError(f"{folder} has format {stored.format}, from a newer Esper. Upgrade to read it.")
     grown, sites = growable_copy(model).eval(), {site.name: site for site in stored.sites}
-    modules, like = dict(grown.named_modules()), next(grown.parameters())
+    modules = dict(grown.named_modules())
     with seeded("rebuild"):
         for seed in stored.seeds:
             if seed.site not in modules.keys() & sites.keys():
@@ -122,7 +122,7 @@ def rebuild(model: nn.Module, folder: str | Path) -> nn.Module:
             graft(
                 grown,
                 seed.site,
-                Seed(sites[seed.site], find_blueprint(seed.blueprint), seed.blend).to(like),
+                Seed(sites[seed.site], find_blueprint(seed.blueprint), seed.blend).match(grown),
                 seed.alpha,
             )
     try:

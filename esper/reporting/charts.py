@@ -70,6 +70,7 @@ def outcome_map(outcomes: list[dict[str, Any]]) -> Figure:
         "text": [[f"{cell['fossilized']}/{cell['germinated']}" if cell else "" for cell in row] for row in grid],
         "texttemplate": "%{text}",
         "colorscale": "RdBu",
+        "reversescale": True,
         "zmid": 0,
     }
     title = "Mean contribution by blueprint and slot; cells show fossilized / germinated"

@@ -173,7 +173,7 @@ class IndexedTask(Task):
         return map(examples.take, indices.split(self.eval_batch_size or self.config.env.batch_size))
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=2)
 def _shuffled(seed: int, number: int, size: int) -> Tensor:
     return torch.randperm(size, generator=generator(seed, "order", number))
 

@@ -73,7 +73,8 @@ class UserTask(IndexedTask):
             else:
                 self._streams[name] = unsorted(source, examples[name]) if name == "train" else source
         if "validation" in self._streams:
-            self._streams["monitor"] = fair_sample(sources["validation"], config.env.validation_examples)
+            with seeded("monitor"):
+                self._streams["monitor"] = fair_sample(sources["validation"], config.env.validation_examples)
         self._endless: Iterator[Batch] | None = None
 
     def new_host(self, instance: Instance) -> nn.Module:

@@ -117,9 +117,8 @@ def _is_plain_loader(source: Source) -> bool:
 
 def fair_sample(source: Any, limit: int | None) -> Any:
     """A loader over `limit` random examples. A prefix could hold a single class, so any other stream stays whole."""
-    if limit is None or not _is_plain_loader(source) or len(source.sampler) <= limit:
+    if limit is None or not _is_plain_loader(source) or len(indices := sorted(source.sampler)) <= limit:
         return source
-    indices = sorted(source.sampler)
     return _like(source, [indices[i] for i in torch.randperm(len(indices), generator=generator("monitor"))[:limit]])
 
 

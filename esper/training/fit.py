@@ -1,7 +1,6 @@
 """One rank's part in a run, from a validated config to the summary."""
 
 import logging
-import os
 import time
 import warnings
 from contextlib import ExitStack
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from lightning import Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from rich.console import Console
 
 from esper.analysis.summary import print_summary, summarize
@@ -18,7 +17,7 @@ from esper.callbacks.rollout_metrics import RolloutMetrics
 from esper.callbacks.run_files import RunFiles
 from esper.callbacks.terminal import TerminalView
 from esper.callbacks.wandb_emission import WandbEmission
-from esper.cli import Interrupted, Job
+from esper.cli import Interrupted, Job, is_first_rank
 from esper.config import RunConfig, build, load_config
 from esper.controllers.base import Controller
 from esper.controllers.tamiyo import PolicyController, PolicySpec
@@ -33,7 +32,7 @@ from esper.training.module import TamiyoModule
 
 def run_rank(config: RunConfig, job: Job) -> float:
     """Returns the validation gain, which only rank 0 measures."""
-    start, leads = time.perf_counter(), int(os.environ.get("RANK", 0)) == 0
+    start, leads = time.perf_counter(), is_first_rank()
     callbacks = [build(f"callbacks.{name}", target) for name, target in config.callbacks.items() if target]
     # Only a new Tamiyo has anything to learn; any other controller goes straight to the summary.
     controller: Controller | None = build("controller", config.controller) if config.controller else None
@@ -81,6 +80,7 @@ def _train(config: RunConfig, job: Job, envs: list[GrowthEnv], callbacks: list[A
     warnings.filterwarnings("ignore", module="lightning")
     module = TamiyoModule(config, PolicySpec.of(config.policy, envs[0].setup.catalog.names))
     files, ranks = RunFiles(job), config.trainer.devices * config.trainer.num_nodes
+    under_torchrun = TorchElasticEnvironment.detect()
     # Each callback reads what those before it have added to the row of metrics.
     dashboards = [callback.reading(files) for callback in callbacks if isinstance(callback, WandbEmission)]
     measuring = [callback for callback in callbacks if callback not in dashboards]
@@ -90,8 +90,8 @@ def _train(config: RunConfig, job: Job, envs: list[GrowthEnv], callbacks: list[A
             strategy="ddp" if ranks > 1 else "auto",
             default_root_dir=job.folder,
             callbacks=[RolloutMetrics(), *measuring, files, TerminalView(files), *dashboards],
-            # A single process stays one, even inside a Slurm job.
-            plugins=[AtomicCheckpointIO(), *([LightningEnvironment()] if ranks == 1 else [])],
+            # Named, or inside a Slurm job Lightning would take its ranks from there.
+            plugins=[AtomicCheckpointIO(), TorchElasticEnvironment() if under_torchrun else LightningEnvironment()],
             logger=False,
             enable_checkpointing=False,
             enable_progress_bar=False,

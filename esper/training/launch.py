@@ -1,6 +1,7 @@
 """Starting a run: taking up a checkpoint, claiming the folder, and spawning a process for each rank."""
 
 import json
+import logging
 import os
 import sys
 
@@ -25,7 +26,7 @@ def run(config: RunConfig, job: Job) -> float:
     """Returns the validation gain."""
     config = _resumed(config, job) if config.resume else config
     under_torchrun = "LOCAL_RANK" in os.environ
-    if config.trainer.num_nodes > 1 and not (under_torchrun or "SLURM_NTASKS" in os.environ):
+    if config.trainer.num_nodes > 1 and not under_torchrun:
         raise EsperError("trainer.num_nodes above 1 needs a launcher on each machine: start them with torchrun.")
     ranks = config.trainer.devices * config.trainer.num_nodes
     if under_torchrun and int(os.environ.get("WORLD_SIZE", ranks)) != ranks:
@@ -83,6 +84,7 @@ def _rank(rank: int, config: RunConfig, job: Job, port: int, cores: int) -> None
         {name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port)
     )
     torch.set_num_threads(cores)
+    logging.basicConfig(stream=sys.stdout, format="%(message)s", level=logging.ERROR if rank else logging.INFO)
     stop_on_signals()
     try:
         run_rank(config, job)
