@@ -1,8 +1,9 @@
 """The protocol that the env drives, and the bookkeeping that both engines share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice, pairwise
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,15 @@ from esper.growth.blends import Seed
 from esper.growth.catalog import Catalog
 from esper.growth.plan import graft
 from esper.tasks.base import Instance, Split, Task
+
+T = TypeVar("T")
+
+
+def minibatches(batches: Iterable[T], learn: bool) -> Iterator[tuple[T, bool]]:
+    """Each batch, and whether it is the last, on which the sensors read. Only the first unless `learn`."""
+    for batch, following in pairwise(chain(islice(batches, None if learn else 1), [None])):
+        assert batch is not None
+        yield batch, following is None
 
 
 class Engine(Protocol):

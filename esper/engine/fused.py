@@ -5,14 +5,14 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain, groupby, islice, pairwise
+from itertools import groupby
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from esper.engine.base import LocalEngine
+from esper.engine.base import LocalEngine, minibatches
 from esper.engine.fused_slot import FusedSlot, SlotModules
 from esper.engine.isolation import LEAK
 from esper.engine.layouts import from_rows, stack_inputs, to_rows
@@ -86,8 +86,8 @@ class FusedEngine(LocalEngine):
     def _batches(self, envs: Tensor, read: Callable[[Instance], Iterable[Batch]]) -> Iterator[tuple[Tensor, Tensor]]:
         """Stacked inputs, and targets as `[env, example]`. Envs on one instance share one read."""
         instances = [self.instances[env] for env in envs.tolist()]
-        distinct = list(dict.fromkeys(instances))
-        source = torch.tensor([distinct.index(instance) for instance in instances], device=self.device)
+        distinct = {instance: number for number, instance in enumerate(dict.fromkeys(instances))}
+        source = torch.tensor([distinct[instance] for instance in instances], device=self.device)
         feeds = source[:: math.gcd(*_run_lengths(instances))] if self._host.shares_input else source
         for batches in zip(*map(read, distinct), strict=True):
             inputs = stack_inputs([inputs.to(self.dtype) for inputs, _ in batches], feeds)
@@ -112,30 +112,20 @@ class FusedEngine(LocalEngine):
         lr = F.pad(seed_lr, (1, 0), value=self._host_lr).to(self.device)
         clip = torch.tensor([config.host_grad_clip or math.inf, *[config.seed_grad_clip] * len(slots)]).to(self.device)
         taps: list[Tap] = []
-        tapped: list[Tensor] = []
 
         def at_slot(slot: int, features: Tensor) -> Tensor:
-            if not taps:
-                return slots[slot].grow(features, LEAK[config.isolation], config.output_penalty)
-            tap, features = (taps[slot], features if features.requires_grad else features.detach().requires_grad_())
-            tap.keep("features", features)
-            tap.keep_gradient("gradient_before", features)
-            tapped.append(features)
-            grown = slots[slot].grow(features, LEAK[config.isolation], config.output_penalty, tap).clone()
-            tap.keep_gradient("gradient", grown)
-            return grown
+            grow = partial(slots[slot].grow, leak=LEAK[config.isolation], penalty=config.output_penalty)
+            return taps[slot].around(features, partial(grow, tap=taps[slot])) if taps else grow(features)
 
         self._at_slot = at_slot
         losses, norms, examples = [], [], 0
-        batches = islice(self._batches(envs, lambda i: self.task.train_batches(i, step)), None if learn else 1)
-        for batch, following in pairwise(chain(batches, [None])):
-            assert batch is not None
-            inputs, targets = batch
-            if following is None:
+        batches = self._batches(envs, lambda instance: self.task.train_batches(instance, step))
+        for (inputs, targets), is_last in minibatches(batches, learn):
+            if is_last:
                 taps.extend(Tap(partial(_for_sensors, count, slot.site.width)) for slot in slots)
             logits = _by_row(self._host.module(inputs), count)
             loss = F.cross_entropy(logits, targets, reduction="none").mean(1)
-            gradient = pack.gradient(loss.sum(), also=tapped).mul_(trainable)
+            gradient = pack.gradient(loss.sum(), also=[tap.entry for tap in taps]).mul_(trainable)
             norms.append(pack.sum_by_owner(gradient.square()).sqrt())
             losses.append(loss.detach())
             examples += len(inputs)

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from itertools import chain, islice, pairwise
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from esper.config import EnvConfig
-from esper.engine.base import LocalEngine
+from esper.engine.base import LocalEngine, minibatches
 from esper.engine.isolation import LEAK, grow_alone
 from esper.engine.reports import Seeds, Training
 from esper.engine.sensors import Tap
@@ -62,21 +61,19 @@ class _Slot:
         self.stream: tuple[int, ...] = ()
 
     def __call__(self, module: nn.Module, inputs: Any, output: Any) -> Any:
-        runs = self.seed is not None and (self.alpha > 0 or torch.is_grad_enabled())
-        if not runs and self.tap is None:
+        if not self._runs and self.tap is None:
             return output
         features = features_of(output)
-        if self.tap:
-            features = features if features.requires_grad else features.detach().requires_grad_()
-            self.tap.keep("features", features)
-            self.tap.keep_gradient("gradient_before", features)
-        grown = self._grow(features) if runs else features.clone()
-        if self.tap:
-            self.tap.keep_gradient("gradient", grown)
-        return with_features(output, grown)
+        return with_features(output, self.tap.around(features, self._grow) if self.tap else self._grow(features))
+
+    @property
+    def _runs(self) -> bool:
+        """An unblended seed runs only to learn."""
+        return self.seed is not None and (self.alpha > 0 or torch.is_grad_enabled())
 
     def _grow(self, features: Tensor) -> Tensor:
-        assert self.seed is not None
+        if self.seed is None or not self._runs:
+            return features
         config = self.config
         # Until it is blended, a seed must not use up the host's random numbers.
         with nullcontext() if self.alpha else seeded(*self.stream, self.site.name, device=features.device):
@@ -172,14 +169,12 @@ class LoopEngine(LocalEngine):
         zero = torch.zeros((), device=self.device)
         start = [_weights(slot, zero) for slot in run.slots]
         losses, norms, examples = [], [], 0
-        batches = islice(self.task.train_batches(instance, step), None if learn else 1)
-        for number, (batch, following) in enumerate(pairwise(chain(batches, [None]))):
-            assert batch is not None
+        for number, (batch, is_last) in enumerate(minibatches(self.task.train_batches(instance, step), learn)):
             size = objective.batch_size(batch)
             examples += size
             for slot in run.slots:
                 slot.batch_size, slot.stream = size, (instance.seed, step, number)
-                if following is None:
+                if is_last:
                     slot.start_tap()
             with self._autocast():
                 loss = objective(run.host.module, batch)

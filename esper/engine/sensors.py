@@ -89,8 +89,14 @@ class Tap:
         examples = max(_MAX_ELEMENTS // arranged[0, ..., 0].numel(), 4)
         self._tensors[name] = arranged[..., :examples].to(torch.float32, copy=True)
 
-    def keep_gradient(self, name: str, tensor: Tensor) -> None:
-        tensor.register_hook(partial(self.keep, name))
+    def around(self, features: Tensor, grow: Callable[[Tensor], Tensor]) -> Tensor:
+        """`grow(features)`, watched on both sides."""
+        self.entry = features if features.requires_grad else features.detach().requires_grad_()  # a frozen host's
+        self.keep("features", self.entry)
+        self.entry.register_hook(partial(self.keep, "gradient_before"))
+        grown = grow(self.entry).clone()  # the host may go on to change it in place
+        grown.register_hook(partial(self.keep, "gradient"))
+        return grown
 
     def read(self, penalty: float) -> Tensor:
         """`[env, sensor]`."""
