@@ -1,3 +1,4 @@
+import gc
 import logging
 
 import pytest
@@ -7,6 +8,7 @@ from torch import nn
 
 from esper.controllers.base import play
 from esper.controllers.simple import NoGrowth
+from esper.engine.sensors import Tap
 from esper.env.episodes import Moment
 from esper.env.vector import GrowthEnv
 from esper.errors import EsperError
@@ -186,3 +188,10 @@ def test_a_blueprint_that_looks_across_channels_is_not_fused(monkeypatch):
     )
     with pytest.raises(EsperError, match="blueprint soft cannot be fused"):
         GrowthEnv(small_config("env.engine=fused"))
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_no_activation_outlives_its_step(engine):
+    grown(f"env.engine={engine}")
+    gc.collect()
+    assert sum(type(thing) is Tap for thing in gc.get_objects()) <= 3  # the last step's, one for each slot

@@ -100,6 +100,7 @@ class Tap:
 
     def read(self, penalty: float) -> Tensor:
         """`[env, sensor]`."""
+        del self.entry  # its hook holds this tap, in a cycle that the garbage collector cannot see
         kept = self._tensors
         zeros = torch.zeros_like(kept["features"])  # no seed here, or no path from here to the loss
         after, before = (kept.get(name, zeros) * self._batch_size for name in ("gradient", "gradient_before"))
