@@ -13,5 +13,5 @@ env:
   num_envs: 16
   batches_per_step: 8
 trainer:
-  max_epochs: 12
+  max_epochs: 10
 summary_instances: 16
