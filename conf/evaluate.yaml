@@ -6,4 +6,4 @@ checkpoint: null # a path, a list of paths for several policy seeds, or null for
 instances: 256
 pool: held_out # or validation, scored on validation data, for choosing between policies
 controls: [none, random, plateau, heuristic, fixed, largest, static, search]
-tuned: null # a folder of esper.tune's results, in place of conf/tuned
+tuned_dir: null # a folder of esper.tune's results, in place of conf/tuned

@@ -219,7 +219,7 @@ class EvaluateConfig(RunConfig):
     instances: Annotated[int, Field(ge=2)]
     pool: Literal["held_out", "validation"]
     controls: list[ControlName]
-    tuned: Path | None
+    tuned_dir: Path | None
 
 
 class LeversConfig(RunConfig):

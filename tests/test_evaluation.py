@@ -69,7 +69,7 @@ def test_evaluation_of_two_checkpoints_against_freshly_tuned_controls(tmp_path):
     assert [] in schedules
 
     checkpoints = ",".join(str(tmp_path / f"{seed}/checkpoints/last.ckpt") for seed in (0, 1))
-    options = (f"checkpoint=[{checkpoints}]", f"tuned={tmp_path / 'tuned'}", "instances=10", "env.workers=1")
+    options = (f"checkpoint=[{checkpoints}]", f"tuned_dir={tmp_path / 'tuned'}", "instances=10", "env.workers=1")
     call(evaluate, EvaluateConfig, tmp_path / "out", *options)  # the slots and the length come from the checkpoint
     evaluation = json.loads((tmp_path / "out/evaluation.json").read_text())
     rows = evaluation["controllers"]

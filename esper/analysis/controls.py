@@ -40,13 +40,13 @@ def tune(config: TuneConfig, job: Job) -> None:
     found = Tuned(format=FORMAT, tuned_for=_setting(config), episodes=search.spent, **result)
     text = yaml.safe_dump(found.model_dump(exclude_defaults=True), sort_keys=False, default_flow_style=None, width=140)
     write_atomically(path := job.folder / f"{config.control}.yaml", text.encode())
-    print(f"Wrote {path}. Use it with: python -m esper.evaluate tuned={job.folder}")
+    print(f"Wrote {path}. Use it with: python -m esper.evaluate tuned_dir={job.folder}")
 
 
 def find_tuned(config: GrowthConfig, control: str, folder: Path | None) -> Tuned | None:
     """The file for `control` under `folder`, or else the one that ships, if it was tuned for this setting."""
     if folder is not None and not folder.is_dir():
-        raise EsperError(f"tuned={folder} is not a folder. Give the one that esper.tune wrote to.")
+        raise EsperError(f"tuned_dir={folder} is not a folder. Give the one that esper.tune wrote to.")
     for path in sorted((folder or CONF_DIR / "tuned").glob(f"**/{control}.yaml")):
         try:
             found = validate(Tuned, yaml.safe_load(path.read_bytes()))

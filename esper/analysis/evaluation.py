@@ -82,7 +82,7 @@ def _compare(config: EvaluateConfig, arena: _Arena, checkpoints: Sequence[Path])
     """Every result is `[policy seed, instance]`, with one row for a control that does not depend on the policy."""
     env = arena.env
     policies = [controller_named(path, env) for path in checkpoints]
-    fixed, heuristic = (find_tuned(config, control, config.tuned) for control in ("fixed", "heuristic"))
+    fixed, heuristic = (find_tuned(config, control, config.tuned_dir) for control in ("fixed", "heuristic"))
     played = [arena.play(policy) for policy in policies]
     controls: dict[str, Callable[[], list[Played]]] = {
         "none": lambda: [arena.schedule([])],
@@ -95,7 +95,9 @@ def _compare(config: EvaluateConfig, arena: _Arena, checkpoints: Sequence[Path])
     if heuristic and (rules := heuristic.rules):
         controls["heuristic"] = lambda: [arena.play(Heuristics([rules]))[0]]
     elif "heuristic" in config.controls:
-        log.warning("The heuristic is untuned for this setting. Run esper.tune control=heuristic, and pass tuned=DIR.")
+        log.warning(
+            "The heuristic is untuned for this setting. Run esper.tune control=heuristic, and pass tuned_dir=DIR."
+        )
     if fixed and (schedules := fixed.schedules):
         controls |= {"fixed": lambda: [arena.schedule(schedules[0])], "search": lambda: [arena.best_of(schedules)]}
 
@@ -105,7 +107,9 @@ def _compare(config: EvaluateConfig, arena: _Arena, checkpoints: Sequence[Path])
             log.info("Running %s.", key)
             results[key] = Played.stack(controls[key](), 0)
         else:
-            log.warning("Leaving out %s: nothing is tuned for this setting. Run esper.tune, and pass tuned=DIR.", key)
+            log.warning(
+                "Leaving out %s: nothing is tuned for this setting. Run esper.tune, and pass tuned_dir=DIR.", key
+            )
     return results
 
 

@@ -94,9 +94,7 @@ def _trials(config: LeversConfig) -> dict[str, dict[Any, _Trial]]:
     }
     for lever, updates in settings.items():
         for value, update in updates.items():
-            with GrowthEnv(
-                config.model_copy(update={"env": config.env.model_copy(update=update)}), env.setup.task
-            ) as other:
+            with GrowthEnv(config.model_copy(update={"env": config.env.model_copy(update=update)})) as other:
                 trials.setdefault(lever, {})[value] = _trial(other, config.instances, [base], SENSORS[lever])
     return trials
 
