@@ -1,6 +1,6 @@
 """Time `esper.grow`, the report and parallel sweeps, and measure what growing gains on Fashion-MNIST.
 
-python benchmarks/interfaces.py [grow] [report] [sweep] [fashion]
+python benchmarks/interfaces.py [grow] [report] [sweep] [fashion] [precision]
 """
 
 import copy
@@ -19,7 +19,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import esper
+from esper.analysis.outcomes import run_episodes
 from esper.analysis.statistics import paired_lead
+from esper.controllers.loading import controller_named
 from esper.reporting.run_folder import format_rows, read_rows
 from esper.tasks.base import Instance, load_task
 from esper.tasks.hosts import CausalTransformer, mlp, pooled_cnn
@@ -115,7 +117,17 @@ def fashion() -> None:
     )
 
 
+def precision() -> None:
+    """Whether bfloat16 changes the final scores, on Fashion-MNIST with the heuristic."""
+    scores = []
+    for name in ("bfloat16", "float32"):
+        with esper.GrowthEnv(esper.load_config("task=fashion_mnist", f"env.precision={name}")) as env:
+            instances = env.instances("validation", range(16))
+            scores.append(run_episodes(env, controller_named("heuristic", env), instances, "validation")[0].score)
+    row("score in bfloat16 minus float32, 16 instances", "within noise", f"**{paired_lead(scores[0] - scores[1])}**")
+
+
 if __name__ == "__main__":
-    benchmarks = {function.__name__: function for function in (grow, report, sweep, fashion)}
+    benchmarks = {function.__name__: function for function in (grow, report, sweep, fashion, precision)}
     for name in sys.argv[1:] or benchmarks:
         benchmarks[name]()

@@ -16,8 +16,7 @@ from esper.env.vector import GrowthEnv
 from esper.growth import export
 from esper.growth.plan import Plan
 from esper.growth.sites import Site
-
-FORMAT = 1
+from esper.reporting.run_folder import FORMAT
 
 
 @dataclass

@@ -52,7 +52,8 @@ def test_a_run_writes_its_metrics_summary_and_checkpoint(tmp_path):
     ].keys()
     assert json.loads((tmp_path / "summary.json").read_text())["validation_gain"] == gain
     checkpoint = tmp_path / "checkpoints" / "last.ckpt"
-    assert load_policy(checkpoint).normalizers["base"].count == 128
+    for path in (checkpoint, tmp_path / "policy.safetensors"):
+        assert load_policy(path).normalizers["base"].count == 128
     assert read_checkpoint(checkpoint)["callbacks"]["RewardNormalization"]["count"] == 96
 
 

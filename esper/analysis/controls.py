@@ -13,8 +13,8 @@ from esper.controllers.schedule import Planting
 from esper.env.vector import GrowthEnv
 from esper.errors import EsperError
 from esper.files import write_atomically
+from esper.reporting.run_folder import FORMAT
 
-FORMAT = 1
 SEARCH_SIZE = 16
 
 

@@ -1,5 +1,6 @@
 """The closing summary of a run: its controller against no growth and against chance, on fresh instances."""
 
+import logging
 from collections import Counter
 from typing import Any
 
@@ -11,12 +12,15 @@ from esper.analysis.statistics import Lead, paired_lead
 from esper.controllers.base import Controller
 from esper.controllers.simple import NoGrowth, Random
 from esper.env.vector import GrowthEnv
+from esper.reporting.run_folder import FORMAT
 
-FORMAT = 1
+log = logging.getLogger(__name__)
+
 _LABELS = {"none": "no growth", "random": "random"}
 
 
 def summarize(env: GrowthEnv, controller: Controller, count: int) -> dict[str, Any]:
+    log.info("Comparing with no growth and with random choices, on %d fresh instances.", count)
     instances = env.instances("validation", range(count))
     ours, plans = run_episodes(env, controller, instances, "test")
     controls = {"none": NoGrowth(), "random": Random()}

@@ -13,7 +13,7 @@ import yaml
 from esper.errors import EsperError
 from esper.reporting.metrics import Row
 
-FORMAT = 1
+FORMAT = 1  # of the JSON and YAML files that the commands write
 _MARKERS = ("metrics.csv", "summary.json", "evaluation.json")
 
 

@@ -17,9 +17,10 @@ from esper.callbacks.rollout_metrics import RolloutMetrics
 from esper.callbacks.run_files import RunFiles
 from esper.callbacks.terminal import TerminalView
 from esper.callbacks.wandb_emission import WandbEmission
-from esper.cli import Interrupted, Job, is_first_rank
+from esper.cli import CHECKPOINT, Interrupted, Job, is_first_rank
 from esper.config import RunConfig, build, load_config
 from esper.controllers.base import Controller
+from esper.controllers.policy_files import extract_policy
 from esper.controllers.tamiyo import PolicyController, PolicySpec
 from esper.env.vector import GrowthEnv
 from esper.errors import EsperError
@@ -104,4 +105,6 @@ def _train(config: RunConfig, job: Job, envs: list[GrowthEnv], callbacks: list[A
     trainer.fit(module, datamodule=RolloutDataModule(envs, module), ckpt_path=config.resume, weights_only=True)
     if ranks > 1:
         torch.distributed.destroy_process_group()
+    if is_first_rank() and (job.folder / CHECKPOINT).exists():
+        extract_policy(job.folder / CHECKPOINT, job.folder / "policy.safetensors")
     return PolicyController(module.policy, greedy=config.policy.greedy)
