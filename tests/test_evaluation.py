@@ -1,10 +1,11 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 import yaml
-from helpers import SMALL, small_env
+from helpers import SMALL, small_config, small_env
 from scipy import stats
 from test_run import run_here
 
@@ -16,8 +17,12 @@ from esper.analysis.outcomes import Outcomes, run_episodes
 from esper.analysis.statistics import paired_lead
 from esper.cli import Job
 from esper.config import EvaluateConfig, LeversConfig, TuneConfig, compose, load_config, validate
+from esper.controllers.heuristic import Heuristics
 from esper.controllers.loading import SHIPPED_POLICY, controller_named
 from esper.controllers.policy_files import read_checkpoint
+from esper.controllers.tamiyo import PolicyController
+from esper.env.vector import GrowthEnv
+from esper.growth.blueprints import BLUEPRINTS
 
 
 def call(function, schema, folder, *overrides):
@@ -126,3 +131,10 @@ def test_levers_puts_every_head_through_its_filters(tmp_path):
     assert results.keys() == SENSORS.keys()
     assert results["seed_lr"]["shows_at_step"] == results["isolation"]["shows_at_step"] == 1
     assert results["slot"]["p"] <= 1 and results["blueprint"]["p"] < 0.05
+
+
+def test_the_shipped_policy_is_the_default_only_on_feature_maps_with_blueprints_it_knows(monkeypatch):
+    assert isinstance(controller_named(None, small_env()), PolicyController)
+    assert isinstance(controller_named(None, small_env("task=mnist1d_vectors")), Heuristics)
+    monkeypatch.setitem(BLUEPRINTS, "mine", replace(BLUEPRINTS["norm"], name="mine"))
+    assert isinstance(controller_named(None, GrowthEnv(small_config())), Heuristics)

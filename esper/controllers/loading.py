@@ -4,22 +4,30 @@ from pathlib import Path
 
 from esper.config import CONF_DIR, build, load_config
 from esper.controllers.base import Controller
-from esper.controllers.policy_files import load_policy
+from esper.controllers.policy_files import load_policy, read_checkpoint
 from esper.controllers.tamiyo import PolicyController
 from esper.env.vector import GrowthEnv
 from esper.errors import unknown
+from esper.growth.catalog import Catalog
 from esper.growth.sites import Kind
 
 SHIPPED_POLICY = Path(__file__).with_name("tamiyo.safetensors")
 # The kinds of site where it beat the heuristic on a task that it never trained on; see docs/results.md.
-_POLICY_WINS: set[Kind] = set()
+_POLICY_WINS = {Kind.FEATURE_MAP}
+
+
+def _suits_the_policy(catalog: Catalog) -> bool:
+    """Not if a blueprint of the user's own is on offer, which it would never pick."""
+    known = read_checkpoint(SHIPPED_POLICY)["esper"]["policy"]["blueprints"]
+    offered = {name for name, fits in zip(catalog.names, catalog.fits.any(0), strict=True) if fits}
+    return offered <= set(known) and all(site.kind in _POLICY_WINS for site in catalog.sites)
 
 
 def controller_named(name: str | Path | None, env: GrowthEnv) -> Controller:
     """An option of the `controller` group, or the path of a policy. None picks by the kinds of the env's sites."""
     names = [path.stem for path in (CONF_DIR / "controller").glob("*.yaml")]
     if name is None:
-        name = "tamiyo" if all(site.kind in _POLICY_WINS for site in env.setup.sites) else "heuristic"
+        name = "tamiyo" if _suits_the_policy(env.setup.catalog) else "heuristic"
     if name in names and name != "tamiyo":
         controller: Controller = build("controller", load_config(f"controller={name}").controller)
         return controller
