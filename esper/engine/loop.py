@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from esper.config import EnvConfig
 from esper.engine.base import LocalEngine, minibatches
@@ -38,15 +37,22 @@ class _Learner:
         self.optimizer.zero_grad()
         return norm
 
+    @torch.no_grad()
     def snapshot(self) -> None:
         if self.optimizer is not None:
-            state = (self.module.state_dict(), self.optimizer.state_dict())
-            self._saved = tree_map_only(Tensor, torch.clone, state)
+            self._tensors = [tensor.clone() for tensor in (*self.parameters, *self.module.buffers())]
+            self._moments = {
+                weight: {key: value.clone() if isinstance(value, Tensor) else value for key, value in state.items()}
+                for weight, state in self.optimizer.state.items()
+            }
 
+    @torch.no_grad()
     def restore(self) -> None:
         if self.optimizer is not None:
-            self.module.load_state_dict(self._saved[0])
-            self.optimizer.load_state_dict(self._saved[1])
+            for tensor, saved in zip((*self.parameters, *self.module.buffers()), self._tensors, strict=True):
+                tensor.copy_(saved)
+            self.optimizer.state.clear()
+            self.optimizer.state.update(self._moments)
 
 
 class _Slot:

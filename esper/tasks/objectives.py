@@ -43,7 +43,7 @@ class Classification(Objective):
     def totals(self, output: Tensor, targets: Tensor) -> Tensor:
         logits, labels = output.flatten(0, -2).float(), targets.flatten()
         summed = F.cross_entropy(logits, labels, reduction="sum")
-        return torch.stack([summed, (logits.argmax(-1) == labels).sum(), (labels != IGNORED).sum()])
+        return torch.stack([summed, (logits.max(-1).indices == labels).sum(), (labels != IGNORED).sum()])
 
     def batch_size(self, batch: Batch) -> int:
         return len(batch[1])
