@@ -39,7 +39,7 @@ def test_a_sweep_gives_a_folder_and_an_offline_wandb_run_for_each_job(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["outputs"]
     jobs = [path.parent for path in tmp_path.glob("outputs/*/*/summary.json")]
     assert len(jobs) == len({path.name for job in jobs for path in job.glob("wandb/offline-run-*/*.wandb")}) == 4
-    assert result.stdout.count("no growth") == 4 and str(jobs[0]) in result.stdout
+    assert result.stdout.count("paired leads") == 4 and str(jobs[0]) in result.stdout
 
 
 def test_a_run_writes_its_metrics_summary_and_checkpoint(tmp_path):
