@@ -63,9 +63,10 @@ OmegaConf.register_new_resolver("token", lambda: secrets.token_hex(3), use_cache
 OmegaConf.register_new_resolver("run_folder", _run_folder, use_cache=True, replace=True)
 OmegaConf.register_new_resolver("config_folder", _config_folder, replace=True)
 
-# Hydra misses a `# @package` line that follows the byte-order mark which Windows editors write.
+# Hydra misses a `# @package` line that follows a byte-order mark, a `---` or another comment.
+_PACKAGE_LINE = re.compile(r"^\ufeff?(#\s*@package\s.*)", re.MULTILINE)
 _read_header = ConfigSource._get_header_dict
-ConfigSource._get_header_dict = staticmethod(lambda text: _read_header(text.removeprefix("\ufeff")))  # type: ignore
+ConfigSource._get_header_dict = staticmethod(lambda text: _read_header("\n".join(_PACKAGE_LINE.findall(text))))  # type: ignore
 
 
 @dataclass(frozen=True)

@@ -131,7 +131,9 @@ def test_saturation_reports_each_bound_apart_and_names_the_feature(module_and_ro
 def test_a_users_yaml_may_have_a_bom_and_crlf_and_a_broken_one_is_named(tmp_path):
     (tmp_path / "experiment").mkdir()
     (tmp_path / "experiment/windows.yaml").write_bytes("# @package _global_\r\nseed: 7\r\n".encode("utf-8-sig"))
+    (tmp_path / "experiment/titled.yaml").write_text("# café\n---\n# @package _global_\nseed: 7\n", "utf-8")
     (tmp_path / "experiment/broken.yaml").write_text("env:\n\tnum_envs: 8\n")
-    assert "\nseed: 7" in "\n" + command("run", "-cd", ".", "experiment=windows", "-c", "job", cwd=tmp_path).stdout
+    for name in ("windows", "titled"):
+        assert command("run", "-cd", ".", f"experiment={name}", "-c", "job", cwd=tmp_path).stdout.startswith("seed: 7")
     errors = command("run", "-cd", ".", "experiment=broken", cwd=tmp_path).stderr
     assert "broken.yaml" in errors and "line 2" in errors and "Traceback" not in errors
