@@ -154,6 +154,10 @@ class TrainerConfig(Section):
     devices: PositiveInt
     num_nodes: PositiveInt
 
+    @property
+    def ranks(self) -> int:
+        return self.devices * self.num_nodes
+
 
 class LoggerConfig(Section):
     mode: Literal["offline", "online", "disabled"]
@@ -196,7 +200,7 @@ class RunConfig(GrowthConfig):
 
     @model_validator(mode="after")
     def _whole_groups_for_each_rank(self) -> Self:
-        ranks, groups = (self.trainer.devices * self.trainer.num_nodes, self.env.num_envs // self.env.group_size)
+        ranks, groups = self.trainer.ranks, self.env.num_envs // self.env.group_size
         if groups % ranks:
             raise ValueError(f"{ranks} ranks cannot share {groups} groups of envs evenly; change env.num_envs")
         return self

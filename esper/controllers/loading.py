@@ -18,9 +18,11 @@ _POLICY_WINS = {Kind.FEATURE_MAP}
 
 def _suits_the_policy(catalog: Catalog) -> bool:
     """Not if a blueprint of the user's own is on offer, which it would never pick."""
+    if not all(site.kind in _POLICY_WINS for site in catalog.sites):
+        return False
     known = read_checkpoint(SHIPPED_POLICY)["esper"]["policy"]["blueprints"]
     offered = {name for name, fits in zip(catalog.names, catalog.fits.any(0), strict=True) if fits}
-    return offered <= set(known) and all(site.kind in _POLICY_WINS for site in catalog.sites)
+    return offered <= set(known)
 
 
 def controller_named(name: str | Path | None, env: GrowthEnv) -> Controller:

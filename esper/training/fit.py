@@ -80,7 +80,7 @@ def _train(config: RunConfig, job: Job, envs: list[GrowthEnv], callbacks: list[A
         logging.getLogger(library).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", module="lightning")
     module = TamiyoModule(config, PolicySpec.of(config.policy, envs[0].setup.catalog.names))
-    files, ranks = RunFiles(job), config.trainer.devices * config.trainer.num_nodes
+    files, ranks = RunFiles(job), config.trainer.ranks
     under_torchrun = TorchElasticEnvironment.detect()
     # Each callback reads what those before it have added to the row of metrics.
     dashboards = [callback.reading(files) for callback in callbacks if isinstance(callback, WandbEmission)]

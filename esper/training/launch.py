@@ -28,7 +28,7 @@ def run(config: RunConfig, job: Job) -> float:
     under_torchrun = "LOCAL_RANK" in os.environ
     if config.trainer.num_nodes > 1 and not under_torchrun:
         raise EsperError("trainer.num_nodes above 1 needs a launcher on each machine: start them with torchrun.")
-    ranks = config.trainer.devices * config.trainer.num_nodes
+    ranks = config.trainer.ranks
     if under_torchrun and int(os.environ.get("WORLD_SIZE", ranks)) != ranks:
         raise EsperError(
             f"There are {os.environ['WORLD_SIZE']} ranks; set trainer.devices and trainer.num_nodes to match."
