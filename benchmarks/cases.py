@@ -7,7 +7,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from esper.config import GrowthConfig, RunConfig, load_config
+from esper.config.loading import load_config
+from esper.config.schema import GrowthConfig, RunConfig
 from esper.controllers.schedule import FixedSchedules, Planting
 from esper.tasks.arrays import ArrayTask, benchmark_task
 from esper.tasks.base import Arrays, Instance

@@ -21,7 +21,6 @@ from torch.utils.data import DataLoader, TensorDataset
 import esper
 from esper.analysis.outcomes import run_episodes
 from esper.analysis.statistics import paired_lead
-from esper.controllers.loading import controller_named
 from esper.reporting.run_folder import format_rows, read_rows
 from esper.tasks.base import Instance, load_task
 from esper.tasks.hosts import CausalTransformer, mlp, pooled_cnn
@@ -123,7 +122,7 @@ def precision() -> None:
     for name in ("bfloat16", "float32"):
         with esper.GrowthEnv(esper.load_config("task=fashion_mnist", f"env.precision={name}")) as env:
             instances = env.instances("validation", range(16))
-            scores.append(run_episodes(env, controller_named("heuristic", env), instances, "validation")[0].score)
+            scores.append(run_episodes(env, env.controller("heuristic"), instances, "validation")[0].score)
     row("score in bfloat16 minus float32, 16 instances", "within noise", f"**{paired_lead(scores[0] - scores[1])}**")
 
 

@@ -17,10 +17,10 @@ from esper.callbacks.saturation import ClampingSaturation
 from esper.callbacks.terminal import TerminalView
 from esper.callbacks.value_metrics import ValueMetrics
 from esper.callbacks.wandb_emission import WandbEmission
-from esper.cli import Job
-from esper.config import load_config
-from esper.engine.base import LocalEngine
-from esper.engine.workers import WorkerPool
+from esper.config.job import Job
+from esper.config.loading import load_config
+from esper.engines.base import LocalEngine
+from esper.engines.workers import WorkerPool
 from esper.training import fit
 from esper.training.launch import run
 

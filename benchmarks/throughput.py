@@ -25,10 +25,10 @@ from baseline import train_one_host
 from cases import CASES, Case, schedule
 from shares import shares_of_a_run
 
-from esper.config import RunConfig
-from esper.engine.reports import Seeds
+from esper.config.schema import RunConfig
 from esper.env.vector import GrowthEnv
 from esper.growth.catalog import Catalog
+from esper.growth.reports import Seeds
 from esper.tasks.base import load_task
 
 Row = tuple[str, str, str]  # case, target, measured

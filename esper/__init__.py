@@ -4,15 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from esper.api import grow
-    from esper.config import load_config
+    from esper.cli.api import grow
+    from esper.common.errors import EsperError
+    from esper.config.loading import load_config
     from esper.env.vector import GrowthEnv
-    from esper.errors import EsperError
     from esper.growth.blueprints import register_blueprint
     from esper.growth.export import rebuild
     from esper.growth.layers import zeroed
     from esper.growth.sites import Kind, Mixing, Site
-    from esper.result import Result
+    from esper.user.result import Result
 
 __all__ = [
     "EsperError",
@@ -30,15 +30,15 @@ __all__ = [
 
 # Imported on first use: every command imports this package, and `--help` should not wait for torch.
 _HOMES = {
-    "api": ["grow"],
-    "config": ["load_config"],
+    "cli.api": ["grow"],
+    "config.loading": ["load_config"],
     "env.vector": ["GrowthEnv"],
-    "errors": ["EsperError"],
+    "common.errors": ["EsperError"],
     "growth.blueprints": ["register_blueprint"],
     "growth.export": ["rebuild"],
     "growth.layers": ["zeroed"],
     "growth.sites": ["Kind", "Mixing", "Site"],
-    "result": ["Result"],
+    "user.result": ["Result"],
 }
 
 

@@ -3,16 +3,14 @@
 import hydra
 from omegaconf import DictConfig
 
-from esper.cli import Job, launch
-from esper.config import CONF_DIR, ApplyConfig, validate
+from esper.cli.launching import launch, start
+from esper.common.settings import CONF_DIR
+from esper.config.schema import ApplyConfig
 
 
 @hydra.main(str(CONF_DIR), "apply", version_base="1.3")
 def main(raw: DictConfig) -> None:
-    config, job = validate(ApplyConfig, raw), Job.current()
-    from esper.application import apply
-
-    apply(config, job)
+    start(raw, ApplyConfig, "esper.cli.application:apply")
 
 
 if __name__ == "__main__":

@@ -6,8 +6,8 @@ import re
 from importlib.util import find_spec
 from typing import Any
 
-from esper.cli import launch
-from esper.errors import missing_extra
+from esper.cli.launching import launch
+from esper.common.errors import missing_extra
 from esper.reporting.metrics import METRICS, SECTIONS
 from esper.reporting.wandb_account import require_key
 

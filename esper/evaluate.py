@@ -3,16 +3,14 @@
 import hydra
 from omegaconf import DictConfig
 
-from esper.cli import Job, launch
-from esper.config import CONF_DIR, EvaluateConfig, validate
+from esper.cli.launching import launch, start
+from esper.common.settings import CONF_DIR
+from esper.config.schema import EvaluateConfig
 
 
 @hydra.main(str(CONF_DIR), "evaluate", version_base="1.3")
 def main(raw: DictConfig) -> None:
-    config, job = validate(EvaluateConfig, raw), Job.current()
-    from esper.analysis.evaluation import evaluate
-
-    evaluate(config, job)
+    start(raw, EvaluateConfig, "esper.analysis.evaluation:evaluate")
 
 
 if __name__ == "__main__":

@@ -3,16 +3,14 @@
 import hydra
 from omegaconf import DictConfig
 
-from esper.cli import Job, launch
-from esper.config import CONF_DIR, LeversConfig, validate
+from esper.cli.launching import launch, start
+from esper.common.settings import CONF_DIR
+from esper.config.schema import LeversConfig
 
 
 @hydra.main(str(CONF_DIR), "levers", version_base="1.3")
 def main(raw: DictConfig) -> None:
-    config, job = validate(LeversConfig, raw), Job.current()
-    from esper.analysis.lever_tests import levers
-
-    levers(config, job)
+    start(raw, LeversConfig, "esper.analysis.lever_tests:levers")
 
 
 if __name__ == "__main__":

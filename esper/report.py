@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from esper.cli import launch
+from esper.cli.launching import launch
 from esper.reporting.page import write_report
 
 

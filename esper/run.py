@@ -3,17 +3,14 @@
 import hydra
 from omegaconf import DictConfig
 
-from esper.cli import Job, launch
-from esper.config import CONF_DIR, RunConfig, validate
+from esper.cli.launching import launch, start
+from esper.common.settings import CONF_DIR
+from esper.config.schema import RunConfig
 
 
 @hydra.main(str(CONF_DIR), "run", version_base="1.3")
 def main(raw: DictConfig) -> float:
-    config = validate(RunConfig, raw)
-    job = Job.current(config.resume)
-    from esper.training.launch import run  # only now, since torch takes seconds to import
-
-    return run(config, job)
+    return start(raw, RunConfig, "esper.training.launch:run")
 
 
 if __name__ == "__main__":

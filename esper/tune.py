@@ -3,16 +3,14 @@
 import hydra
 from omegaconf import DictConfig
 
-from esper.cli import Job, launch
-from esper.config import CONF_DIR, TuneConfig, validate
+from esper.cli.launching import launch, start
+from esper.common.settings import CONF_DIR
+from esper.config.schema import TuneConfig
 
 
 @hydra.main(str(CONF_DIR), "tune", version_base="1.3")
 def main(raw: DictConfig) -> None:
-    config, job = validate(TuneConfig, raw), Job.current()
-    from esper.analysis.controls import tune
-
-    tune(config, job)
+    start(raw, TuneConfig, "esper.analysis.controls:tune")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from esper.config import load_config
+from esper.config.loading import load_config
 from esper.controllers.schedule import FixedSchedules, Planting
 from esper.env.vector import GrowthEnv
 from esper.lifecycle.actions import CHOICES, HEADS, OPTION_HEADS

@@ -7,16 +7,14 @@ from lightning import Callback
 
 
 class RankSpy(Callback):
-    """Saves each rank's weights and every observation that it absorbed. Rank 1 always wants a KL stop at rollout 2."""
+    """Saves each rank's weights and every features that it absorbed. Rank 1 always wants a KL stop at rollout 2."""
 
     def __init__(self, folder):
         self.folder, self.seen = Path(folder), []
 
     def on_fit_start(self, trainer, module):
         learn = module.policy.learn_scales
-        module.policy.learn_scales = lambda observation, total: (
-            self.seen.append(observation.base) or learn(observation, total)
-        )
+        module.policy.learn_scales = lambda features, total: self.seen.append(features.base) or learn(features, total)
 
     def on_train_batch_start(self, trainer, module, rollout, batch_idx):
         if trainer.global_rank == 1 and trainer.current_epoch == 1:

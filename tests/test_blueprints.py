@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from esper.errors import EsperError
+from esper.common.errors import EsperError
 from esper.growth.blends import BLENDS, Seed
 from esper.growth.blueprints import BLUEPRINTS, Blueprint
 from esper.growth.catalog import Catalog

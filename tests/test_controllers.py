@@ -1,11 +1,10 @@
 import pytest
 from helpers import small_config, small_env
 
-from esper.config import build
-from esper.controllers.base import play
+from esper.common.errors import EsperError
+from esper.config.loading import build
 from esper.controllers.schedule import FixedSchedules, Planting
-from esper.env.episodes import Moment
-from esper.errors import EsperError
+from esper.env.episodes import Moment, play
 from esper.lifecycle.state import Stage
 
 LONG = ("env.episode_length=25", "env.batches_per_step=2")
@@ -15,9 +14,9 @@ def history(name, *overrides, env_overrides=()):
     env = small_env(*LONG, *env_overrides)
     episodes = env.start(env.instances("train", range(4)))
     controller = build("controller", small_config(f"controller={name}", *overrides).controller)
-    controller.reset(episodes)
+    controller.reset(episodes.observe())
     while not episodes.done:
-        episodes.step(controller.act(episodes))
+        episodes.step(controller.act(episodes.observe()))
         assert episodes.last_success.all()
     return episodes, Moment.stack(episodes.history, 1).state
 
@@ -53,4 +52,4 @@ def test_a_schedule_is_followed_to_the_step():
     stages = Moment.stack(play(env.start(env.instances("train", [0])), schedule).history, 1).state.stage
     assert stages[0, :, 2].tolist() == [1, 1, 1, 2, 3, 4, 4, 6, 6, 7, 7]
     with pytest.raises(EsperError, match="slot 3"):
-        FixedSchedules([[Planting(step=0, slot=3, blueprint="norm")]]).reset(env.episodes)
+        FixedSchedules([[Planting(step=0, slot=3, blueprint="norm")]]).reset(env.episodes.observe())

@@ -11,11 +11,11 @@ import torch
 from helpers import command, small_config
 from test_run import run_here
 
+from esper.cli.api import grow_one
+from esper.common.errors import EsperError
 from esper.controllers.schedule import FixedSchedules, Planting
 from esper.env.vector import GrowthEnv
-from esper.errors import EsperError
 from esper.growth.blueprints import BLUEPRINTS
-from esper.result import grow_one
 from esper.tasks import cifar10
 from esper.tasks.base import load_task
 

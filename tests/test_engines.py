@@ -6,14 +6,13 @@ import torch
 from helpers import action, mixed_schedules, scripted, small_config, small_env, synthetic
 from torch import nn
 
-from esper.controllers.base import play
+from esper.common.errors import EsperError
 from esper.controllers.simple import NoGrowth
-from esper.engine.sensors import Tap
-from esper.env.episodes import Moment
+from esper.env.episodes import Moment, play
 from esper.env.vector import GrowthEnv
-from esper.errors import EsperError
 from esper.growth.blueprints import BLUEPRINTS, Blueprint
 from esper.growth.layers import zeroed
+from esper.growth.sensors import Tap
 from esper.lifecycle.actions import Op
 from esper.lifecycle.state import Stage
 

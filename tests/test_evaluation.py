@@ -15,10 +15,11 @@ from esper.analysis.evaluation import evaluate
 from esper.analysis.lever_tests import SENSORS, friedman, levers
 from esper.analysis.outcomes import Outcomes, run_episodes
 from esper.analysis.statistics import paired_lead
-from esper.cli import Job
-from esper.config import EvaluateConfig, LeversConfig, TuneConfig, compose, load_config, validate
+from esper.config.job import Job
+from esper.config.loading import compose, load_config, validate
+from esper.config.schema import EvaluateConfig, LeversConfig, TuneConfig
 from esper.controllers.heuristic import Heuristics
-from esper.controllers.loading import SHIPPED_POLICY, controller_named
+from esper.controllers.loading import SHIPPED_POLICY
 from esper.controllers.policy_files import read_checkpoint
 from esper.controllers.tamiyo import PolicyController
 from esper.env.vector import GrowthEnv
@@ -91,7 +92,7 @@ def test_evaluation_of_two_checkpoints_against_freshly_tuned_controls(tmp_path):
 def test_test_data_reaches_no_decision(monkeypatch):
     env = small_env()
     instances, splits = env.instances("held_out", range(4)), env.setup.task.splits
-    honest, plans = run_episodes(env, controller_named("tamiyo", env), instances, "test")
+    honest, plans = run_episodes(env, env.controller("tamiyo"), instances, "test")
 
     def spoiled(instance):
         parts = splits(instance)
@@ -99,7 +100,7 @@ def test_test_data_reaches_no_decision(monkeypatch):
         return parts
 
     monkeypatch.setattr(env.setup.task, "splits", spoiled)
-    again, same_plans = run_episodes(env, controller_named("tamiyo", env), instances, "test")
+    again, same_plans = run_episodes(env, env.controller("tamiyo"), instances, "test")
     assert same_plans == plans and again.validation_score.equal(honest.validation_score)
     assert not again.quality.equal(honest.quality)
 
@@ -134,7 +135,7 @@ def test_levers_puts_every_head_through_its_filters(tmp_path):
 
 
 def test_the_shipped_policy_is_the_default_only_on_feature_maps_with_blueprints_it_knows(monkeypatch):
-    assert isinstance(controller_named(None, small_env()), PolicyController)
-    assert isinstance(controller_named(None, small_env("task=mnist1d_vectors")), Heuristics)
+    assert isinstance(small_env().controller(None), PolicyController)
+    assert isinstance(small_env("task=mnist1d_vectors").controller(None), Heuristics)
     monkeypatch.setitem(BLUEPRINTS, "mine", replace(BLUEPRINTS["norm"], name="mine"))
-    assert isinstance(controller_named(None, GrowthEnv(small_config())), Heuristics)
+    assert isinstance(GrowthEnv(small_config()).controller(None), Heuristics)

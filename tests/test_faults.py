@@ -16,7 +16,7 @@ from test_resume import resume, untimed
 from test_run import run_here
 
 from esper.callbacks.run_files import RunFiles
-from esper.cli import CHECKPOINT
+from esper.config.job import CHECKPOINT
 from esper.controllers.policy_files import read_checkpoint
 from esper.reporting.run_folder import read_rows
 

@@ -4,13 +4,12 @@ import pytest
 import torch
 from helpers import mixed_schedules, small_env, synthetic
 
-from esper.controllers.base import play
 from esper.controllers.tamiyo import PolicySpec, Tamiyo
-from esper.env.episodes import Moment
-from esper.env.governor import diverged
-from esper.env.observations import BASE_FEATURES
+from esper.env.episodes import Moment, play
+from esper.env.rollout import collect
+from esper.growth.features import BASE_FEATURES
+from esper.growth.governor import diverged
 from esper.lifecycle.state import Stage
-from esper.training.rollout import collect
 
 
 def poison(patch, env, victim, at_step):
@@ -35,19 +34,19 @@ def test_an_env_driven_to_nan_is_rolled_back_and_no_other_notices(engine, host, 
 
     poison(monkeypatch, env, instances[1], at_step=6)
     episodes, controller = env.start(instances), mixed_schedules()
-    controller.reset(episodes)
+    controller.reset(episodes.observe())
     for _ in range(6):
-        episodes.step(controller.act(episodes))
+        episodes.step(controller.act(episodes.observe()))
     host_before = {k: v for k, v in episodes.deliver(1).state_dict().items() if "seed_" not in k}
     assert episodes.state.live[1].all()
-    assert episodes.step(controller.act(episodes)).penalty.tolist() == [0, -10, 0, 0]
+    assert episodes.step(controller.act(episodes.observe())).penalty.tolist() == [0, -10, 0, 0]
     assert (episodes.state.stage[1] == Stage.PRUNED).all()
     torch.testing.assert_close(episodes.deliver(1).state_dict(), host_before, atol=0, rtol=0)
-    feedback = dict(zip(BASE_FEATURES, episodes.observe().base[1].tolist(), strict=True))
+    feedback = dict(zip(BASE_FEATURES, episodes.observe().features.base[1].tolist(), strict=True))
     assert feedback["last_action_success"] == feedback["last_op_wait"] == 1
 
     while not episodes.done:
-        episodes.step(controller.act(episodes))
+        episodes.step(controller.act(episodes.observe()))
     assert episodes.losses.isfinite().all() and Moment.stack(episodes.history, 1).rolled_back.sum() == 1
     torch.testing.assert_close(episodes.losses[[0, 2, 3]], clean.losses[[0, 2, 3]], atol=1e-5, rtol=0)
 

@@ -8,12 +8,12 @@ from helpers import action, small_env, synthetic
 
 from esper.controllers.sampling import replayed
 from esper.controllers.tamiyo import FEATURES, PolicySpec, Tamiyo
-from esper.engine.sensors import SENSORS, Reading
-from esper.env.observations import BASE_FEATURES, SLOT_FEATURES, Observation
+from esper.env.rollout import collect
+from esper.growth.features import BASE_FEATURES, SLOT_FEATURES, Features
 from esper.growth.plan import PlannedSeed
+from esper.growth.sensors import SENSORS, Reading
 from esper.lifecycle.actions import Op
 from esper.lifecycle.state import Stage
-from esper.training.rollout import collect
 
 CONSTANT = {
     "last_action_success",
@@ -39,13 +39,13 @@ def policy_and_rollout():
 
 def test_the_observation_has_121_features_for_three_slots(policy_and_rollout):
     assert (len(BASE_FEATURES), len(SLOT_FEATURES)) == (24 + 7, 30)
-    assert policy_and_rollout[1].observation.features.shape[-1] == 121
+    assert policy_and_rollout[1].features.flat.shape[-1] == 121
 
 
 def test_every_feature_varies_and_receives_gradient(policy_and_rollout):
     policy, rollout = policy_and_rollout
-    policy.learn_scales(rollout.observation)
-    seen = Observation(**vars(rollout.observation))
+    policy.learn_scales(rollout.features)
+    seen = Features(**vars(rollout.features))
     for group in FEATURES:
         setattr(seen, group, getattr(seen, group).clone().requires_grad_())
     decision, value, _ = policy(policy.read(seen), replayed(rollout.decision.action))
@@ -60,16 +60,16 @@ def test_every_feature_varies_and_receives_gradient(policy_and_rollout):
 
 def test_inactive_slots_are_zero_before_and_after_normalizing(policy_and_rollout):
     policy, rollout = policy_and_rollout
-    policy.learn_scales(rollout.observation)
+    policy.learn_scales(rollout.features)
     inactive = ~rollout.history.state.active[:, :-1]
-    assert inactive.equal(rollout.observation.blueprint == -1) and inactive.any()
-    assert not rollout.observation.slots[inactive].any() and not policy.read(rollout.observation).slots[inactive].any()
-    assert rollout.observation.sites[inactive].any(-1).all()
+    assert inactive.equal(rollout.features.blueprint == -1) and inactive.any()
+    assert not rollout.features.slots[inactive].any() and not policy.read(rollout.features).slots[inactive].any()
+    assert rollout.features.sites[inactive].any(-1).all()
 
 
 def test_feedback_describes_the_previous_action(policy_and_rollout):
     rollout = policy_and_rollout[1]
-    last_op = rollout.observation.base[..., BASE_FEATURES.index("last_op_wait") :].argmax(-1)
+    last_op = rollout.features.base[..., BASE_FEATURES.index("last_op_wait") :].argmax(-1)
     assert (last_op[:, 0] == Op.WAIT).all()
     assert last_op[:, 1:].equal(rollout.decision.action[:, :-1, 0] * ~rollout.history.rolled_back[:, 1:-1])
 
@@ -82,11 +82,11 @@ def test_features_follow_their_formulas():
         episodes.step(action(episodes, op, 1, blueprint="conv_light"))
         contributions.append(episodes.ledger.contribution[0, 1].item())
         if episodes.steps == 1:
-            first = dict(zip(BASE_FEATURES, episodes.observe().base[0].tolist(), strict=True))
+            first = dict(zip(BASE_FEATURES, episodes.observe().features.base[0].tolist(), strict=True))
             assert [first[f"loss_lag_{lag}"] for lag in (4, 3, 2)] == [0, 0, 0]
             assert first["loss_lag_1"] == pytest.approx(np.log1p(episodes.losses[0, 0].item()) / np.log(11))
-            assert episodes.observe().slots[0, 1, SLOT_FEATURES.index("gradient_health_prev")] == 1
-    slot = dict(zip(SLOT_FEATURES, episodes.observe().slots[0, 1].tolist(), strict=True))
+            assert episodes.observe().features.slots[0, 1, SLOT_FEATURES.index("gradient_health_prev")] == 1
+    slot = dict(zip(SLOT_FEATURES, episodes.observe().features.slots[0, 1].tolist(), strict=True))
     assert slot["counterfactual_fresh"] == pytest.approx(0.995**2)
     assert slot["seed_params"] == pytest.approx(272 / 538)
     assert (slot["blend_duration"], slot["epochs_in_stage_norm"]) == pytest.approx((0.5, 0.2))

@@ -9,14 +9,13 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from esper.callbacks.value_metrics import ValueDiagnostics
-from esper.controllers.base import play
 from esper.controllers.normalizer import RunningMoments
 from esper.controllers.sampling import Logits, decide, replayed, sampled
 from esper.controllers.tamiyo import PolicyController, PolicySpec, Tamiyo
-from esper.env.episodes import Moment
+from esper.env.episodes import Moment, play
+from esper.env.rollout import collect
 from esper.lifecycle.actions import HEADS, Op
 from esper.training.ppo import estimate_advantages, ppo_loss
-from esper.training.rollout import collect
 
 
 def new_policy(env, blueprints=None):
@@ -28,7 +27,7 @@ def new_policy(env, blueprints=None):
 def collected():
     env = small_env()
     policy = new_policy(env)
-    policy.learn_scales(collect(env, policy, env.instances("train", [0, 1])).observation)
+    policy.learn_scales(collect(env, policy, env.instances("train", [0, 1])).features)
     return env, policy, collect(env, policy, env.instances("train", [2, 3]))
 
 
@@ -42,7 +41,7 @@ def test_gae_against_hand_worked_values():
 
 def test_replay_gives_a_ratio_of_one(collected):
     _, policy, rollout = collected
-    decision, value, _ = policy(policy.read(rollout.observation), replayed(rollout.decision.action))
+    decision, value, _ = policy(policy.read(rollout.features), replayed(rollout.decision.action))
     assert ((decision.log_prob - rollout.decision.log_prob).sum(-1).exp() - 1).abs().max() < 1e-5
     torch.testing.assert_close(value, rollout.value)
 
@@ -56,7 +55,7 @@ def test_nothing_leaks_from_one_episode_into_the_next(collected):
         values.append((controller.value, controller.decision.log_prob))
     torch.testing.assert_close(*values, atol=0, rtol=0)
 
-    inputs = policy.read(rollout.observation)
+    inputs = policy.read(rollout.features)
     changed = replace(inputs, base=inputs.base + torch.tensor([1.0, 0, 0, 0])[:, None, None])
     before, after = (policy(each, replayed(rollout.decision.action))[0].log_prob for each in (inputs, changed))
     assert before[1:].equal(after[1:]) and not before[0].equal(after[0])
@@ -71,7 +70,7 @@ def test_only_heads_that_mattered_enter_the_ratio(collected):
 
 @given(st.integers(0, 10**6), st.sampled_from([1.0, 1e4, 1e30]))
 def test_extreme_logits_stay_finite_and_never_pick_an_illegal_action(collected, seed, scale):
-    masks, draw = collected[2].observation.masks, torch.Generator().manual_seed(seed)
+    masks, draw = collected[2].features.masks, torch.Generator().manual_seed(seed)
     logits = Logits(*((scale * torch.randn(m.shape, generator=draw)).requires_grad_() for m in vars(masks).values()))
     noise = torch.randint(3, (*masks.op.shape[:2], len(HEADS)), generator=draw) / 2  # 0 and 1 are the edge cases
     decision = decide(logits, masks, sampled(noise))
@@ -82,7 +81,7 @@ def test_extreme_logits_stay_finite_and_never_pick_an_illegal_action(collected, 
 
 
 def test_an_illegal_op_has_probability_zero_and_a_uniform_head_has_entropy_one(collected):
-    masks = collected[2].observation.masks[:1, 0]
+    masks = collected[2].features.masks[:1, 0]
     flat = Logits(*(torch.zeros(mask.shape) for mask in vars(masks).values()))
     seen = []
     decision = decide(flat, masks, lambda log_probs, heads: seen.append(log_probs.exp()) or log_probs.argmax(-1))

@@ -10,10 +10,10 @@ import torch
 from helpers import command, read_metrics
 from test_run import run_here
 
-from esper.cli import CHECKPOINT, Job
-from esper.config import load_config
+from esper.common.errors import EsperError
+from esper.config.job import CHECKPOINT, Job
+from esper.config.loading import load_config
 from esper.controllers.policy_files import read_checkpoint
-from esper.errors import EsperError
 from esper.reporting.page import write_report
 from esper.tasks.cache import cached
 from esper.training import module

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from esper.controllers.simple import Random
 from esper.env.episodes import Moment
 from esper.env.rewards import Reward
+from esper.env.rollout import subtract_group_baseline
 from esper.lifecycle.actions import Op
 from esper.lifecycle.state import Stage
 from esper.tasks.base import Instance
-from esper.training.rollout import subtract_group_baseline
 
 LONG = ("env.episode_length=20", "env.batches_per_step=2")
 PLANT = {"blueprint": "conv_light"}
@@ -51,9 +51,9 @@ def test_shaping_telescopes_for_any_legal_sequence(name, seed):
         [Instance(seed, **{k: v for k, v in vars(env.instances("train", [0])[0]).items() if k != "seed"})] * 6
     )
     controller, rewards = Random(), []
-    controller.reset(episodes)
+    controller.reset(episodes.observe())
     while not episodes.done:
-        rewards.append(episodes.step(controller.act(episodes)))
+        rewards.append(episodes.step(controller.act(episodes.observe())))
         assert episodes.last_success.all()
     assert check_return(episodes, rewards, name).shaping.any() == (name == "contribution")
 

@@ -8,13 +8,14 @@ from helpers import command, read_metrics, small_config, small_env
 
 from esper.callbacks.reward_normalization import RewardNormalization
 from esper.callbacks.saturation import ClampingSaturation
-from esper.cli import Job
-from esper.config import CONF_DIR, load_config
+from esper.common.errors import EsperError
+from esper.common.settings import CONF_DIR
+from esper.config.job import Job
+from esper.config.loading import load_config
 from esper.controllers.policy_files import load_policy, read_checkpoint
 from esper.controllers.tamiyo import PolicySpec, Tamiyo
-from esper.errors import EsperError
+from esper.env.rollout import collect
 from esper.training.launch import run
-from esper.training.rollout import collect
 
 OPTIONS = [
     f"{path.parent.name}={path.stem}"
@@ -119,9 +120,9 @@ def test_reward_normalization_scales_in_place_and_keeps_the_raw_rewards(module_a
 
 def test_saturation_reports_each_bound_apart_and_names_the_feature(module_and_rollout, caplog):
     module, rollout = module_and_rollout
-    rollout.observation.unclamped[..., 2] = torch.tensor([-11, 10, 12, 9.99, 0, 0, 0, 0, 0, 0])
+    rollout.features.unclamped[..., 2] = torch.tensor([-11, 10, 12, 9.99, 0, 0, 0, 0, 0, 0])
     with caplog.at_level(logging.WARNING):
-        outputs = {"inputs": module.policy.read(rollout.observation)}
+        outputs = {"inputs": module.policy.read(rollout.features)}
         ClampingSaturation(warn_above=0.15).on_train_batch_end(None, module, outputs, rollout, 0)
     shares = [module.metrics[f"saturation/raw_accuracy_change_{bound}"] for bound in ("lower", "upper")]
     assert shares == pytest.approx([0.1, 0.2])

@@ -11,7 +11,7 @@ import pytest
 import torch
 from helpers import small_config, small_env
 
-from esper.errors import EsperError
+from esper.common.errors import EsperError
 from esper.tasks import fashion_mnist
 from esper.tasks.base import Instance, load_task
 from esper.tasks.mnist1d import VARIANTS

@@ -6,13 +6,15 @@ from typing import Any
 import yaml
 
 from esper.analysis.search import Search, heuristic_space, schedule_space
-from esper.cli import Job
-from esper.config import CONF_DIR, GrowthConfig, Section, TuneConfig, validate
+from esper.common.errors import EsperError
+from esper.common.files import write_atomically
+from esper.common.settings import CONF_DIR, Section
+from esper.config.job import Job
+from esper.config.loading import validate
+from esper.config.schema import GrowthConfig, TuneConfig
 from esper.controllers.heuristic import Rules
 from esper.controllers.schedule import Planting
 from esper.env.vector import GrowthEnv
-from esper.errors import EsperError
-from esper.files import write_atomically
 from esper.reporting.run_folder import FORMAT
 
 SEARCH_SIZE = 16

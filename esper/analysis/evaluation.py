@@ -16,21 +16,22 @@ from torch import Tensor
 from esper.analysis.controls import find_tuned
 from esper.analysis.outcomes import Outcomes, run_episodes
 from esper.analysis.statistics import Lead, paired_lead
-from esper.cli import Job
-from esper.config import EvaluateConfig, compose, validate
+from esper.common.files import write_json
+from esper.config.job import Job
+from esper.config.loading import compose, validate
+from esper.config.schema import EvaluateConfig
+from esper.config.stored import inherit
 from esper.controllers.base import Controller
 from esper.controllers.heuristic import Heuristics
-from esper.controllers.loading import SHIPPED_POLICY, controller_named
+from esper.controllers.loading import SHIPPED_POLICY
 from esper.controllers.policy_files import read_checkpoint
 from esper.controllers.schedule import FixedSchedules, Planting
 from esper.controllers.simple import NoGrowth
 from esper.env.vector import GrowthEnv
-from esper.files import write_json
 from esper.growth.catalog import Catalog
 from esper.growth.plan import Plan, PlannedSeed
 from esper.reporting.page import write_report
 from esper.reporting.run_folder import FORMAT
-from esper.stored_config import inherit
 from esper.tasks.base import Instance, Split
 
 log = logging.getLogger(__name__)
@@ -81,14 +82,14 @@ def _largest(catalog: Catalog) -> Plan:
 def _compare(config: EvaluateConfig, arena: _Arena, checkpoints: Sequence[Path]) -> dict[str, Played]:
     """Every result is `[policy seed, instance]`, with one row for a control that does not depend on the policy."""
     env = arena.env
-    policies = [controller_named(path, env) for path in checkpoints]
+    policies = [env.controller(path) for path in checkpoints]
     fixed, heuristic = (find_tuned(config, control, config.tuned_dir) for control in ("fixed", "heuristic"))
     played = [arena.play(policy) for policy in policies]
     controls: dict[str, Callable[[], list[Played]]] = {
         "none": lambda: [arena.schedule([])],
-        "random": lambda: [arena.play(controller_named("random", env))[0]],
-        "plateau": lambda: [arena.play(controller_named("plateau", env))[0]],
-        "heuristic": lambda: [arena.play(controller_named("heuristic", env))[0]],
+        "random": lambda: [arena.play(env.controller("random"))[0]],
+        "plateau": lambda: [arena.play(env.controller("plateau"))[0]],
+        "heuristic": lambda: [arena.play(env.controller("heuristic"))[0]],
         "largest": lambda: [arena.play(NoGrowth(), [_largest(env.setup.catalog)] * len(arena.instances))[0]],
         "static": lambda: [arena.play(NoGrowth(), plans)[0] for _, plans in played],
     }

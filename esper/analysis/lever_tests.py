@@ -9,16 +9,15 @@ from rich.console import Console
 from rich.table import Table
 from scipy import stats
 
-from esper.cli import Job
-from esper.config import LeversConfig
-from esper.controllers.base import play
+from esper.common.errors import EsperError
+from esper.common.files import write_json
+from esper.config.job import Job
+from esper.config.schema import LeversConfig
 from esper.controllers.schedule import FixedSchedules, Planting
-from esper.engine.isolation import LEAK
-from esper.env.episodes import Moment
-from esper.env.observations import SITE_FEATURES, SLOT_FEATURES
+from esper.env.episodes import Moment, play
 from esper.env.vector import GrowthEnv
-from esper.errors import EsperError
-from esper.files import write_json
+from esper.growth.features import SITE_FEATURES, SLOT_FEATURES
+from esper.growth.isolation import LEAK
 from esper.lifecycle.actions import CHOICES
 from esper.lifecycle.transitions import RAMPS
 from esper.reporting.run_folder import FORMAT
@@ -51,7 +50,7 @@ def _trial(env: GrowthEnv, count: int, seeds: list[Planting], sensor: str) -> _T
     slot, column = seeds[0].slot if seeds else 0, (*SLOT_FEATURES, *SITE_FEATURES).index(sensor)
 
     def read() -> None:
-        seen = episodes.observe()
+        seen = episodes.observe().features
         readings.append(torch.cat([seen.slots, seen.sites], -1)[:, slot, column].numpy())
 
     play(episodes, FixedSchedules([seeds]), read)

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from esper.controllers.base import Controller, play
+from esper.common.records import Record
+from esper.controllers.base import Controller
+from esper.env.episodes import play
 from esper.env.vector import GrowthEnv
 from esper.growth.plan import Plan
-from esper.records import Record
 from esper.tasks.base import Instance, Split
 
 

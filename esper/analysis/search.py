@@ -16,12 +16,12 @@ import torch
 from torch import Tensor
 
 from esper.analysis.outcomes import run_episodes
+from esper.common.randomness import derive_seed, generator
 from esper.controllers.base import Controller
 from esper.controllers.heuristic import Heuristics, Rules
 from esper.controllers.schedule import FixedSchedules, Planting
 from esper.env.vector import GrowthEnv
 from esper.lifecycle.actions import CHOICES
-from esper.randomness import derive_seed, generator
 from esper.tasks.base import Instance
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ import torch
 from lightning import Callback, Trainer
 
 from esper.controllers.normalizer import RunningMoments
-from esper.training.rollout import Rollout
+from esper.env.rollout import Rollout
 
 
 class RewardNormalization(Callback):

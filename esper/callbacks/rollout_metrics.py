@@ -8,9 +8,9 @@ from lightning import Callback
 from torch import Tensor
 
 from esper.controllers.tamiyo import Inputs
-from esper.env.observations import BOUND
+from esper.env.rollout import Rollout
+from esper.growth.features import BOUND
 from esper.lifecycle.actions import CHOICES, HEADS, RELEVANT, Op
-from esper.training.rollout import Rollout
 
 
 def _samples(rollout: Rollout, inputs: Inputs, blueprints: list[str]) -> dict[str, Tensor]:

@@ -7,13 +7,13 @@ import torch
 from lightning import Callback
 
 from esper.analysis.lives import Tally, add_counts, count_outcomes, outcome_table, timeline
-from esper.cli import CHECKPOINT, Job
-from esper.errors import EsperError
-from esper.files import write_atomically, write_json
+from esper.common.errors import EsperError
+from esper.common.files import write_atomically, write_json
+from esper.config.job import CHECKPOINT, Job
+from esper.env.rollout import Rollout
 from esper.reporting.findings import Finding, diagnose
 from esper.reporting.metrics import Row
 from esper.reporting.run_folder import FORMAT, format_rows, read_rows
-from esper.training.rollout import Rollout
 
 
 class RunFiles(Callback):

@@ -8,9 +8,9 @@ from lightning import Callback, Trainer
 from pydantic import validate_call
 from torch import Tensor
 
-from esper.config import Share
-from esper.env.observations import BOUND, CLAMPED, FLAGS
-from esper.training.rollout import Rollout
+from esper.common.settings import Share
+from esper.env.rollout import Rollout
+from esper.growth.features import BOUND, CLAMPED, FLAGS
 
 log = logging.getLogger(__name__)
 
@@ -26,9 +26,9 @@ class ClampingSaturation(Callback):
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, rollout: Rollout, batch_idx: int) -> None:
         inputs, names = outputs["inputs"], module.policy.spec.features
         groups: list[tuple[list[str], Tensor]] = [
-            (list(CLAMPED), rollout.observation.unclamped),
+            (list(CLAMPED), rollout.features.unclamped),
             (names["base"], inputs.base),
-            (names["slots"], inputs.slots[rollout.observation.blueprint >= 0]),
+            (names["slots"], inputs.slots[rollout.features.blueprint >= 0]),
             (names["sites"], inputs.sites),
         ]
         for features, raw in groups:

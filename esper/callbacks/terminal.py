@@ -105,7 +105,7 @@ def _slots(episodes: Episodes) -> Table:
     )
     for column in table.columns[1:]:
         column.no_wrap, column.ratio = True, 1
-    state, stride = episodes.state, episodes.config.group_size + 1  # one env from each group
+    state, stride = episodes.state, episodes.setup.config.env.group_size + 1  # one env from each group
     for env in range(0, episodes.count, stride)[:_SHOWN_ENVS]:
         cells = []
         for stage, blueprint, alpha in zip(

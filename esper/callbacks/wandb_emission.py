@@ -9,9 +9,9 @@ from typing import Any, Self
 from lightning import Callback, Trainer
 
 from esper.callbacks.run_files import RunFiles
-from esper.cli import CHECKPOINT, Job
-from esper.config import RunConfig
-from esper.errors import EsperError
+from esper.common.errors import EsperError
+from esper.config.job import CHECKPOINT, Job
+from esper.config.schema import RunConfig
 from esper.reporting.wandb_account import require_key
 
 log = logging.getLogger(__name__)

@@ -1,44 +1,79 @@
 """The one protocol that every controller follows, and a helper for those that follow rules."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
-from esper.env.episodes import Episodes
-from esper.lifecycle.actions import HEADS, Op
-from esper.lifecycle.masks import Masks
+from esper.common.errors import EsperError, unknown
+from esper.common.settings import AlphaTarget, BlendName, Dwell, Section, SeedLr, Tempo
+from esper.growth.observation import Observation
+from esper.lifecycle.actions import CHOICES, HEADS, OPTION_HEADS, Op
 
 
+class Options(Section):
+    """A value for each option head but the blueprint."""
+
+    blend: BlendName = "add"
+    dwell: Dwell = 1
+    seed_lr: SeedLr = 1
+    alpha_target: AlphaTarget = 1
+    tempo: Tempo = 3
+
+    def indices(self) -> list[int]:
+        return [values.index(getattr(self, head)) for head, values in CHOICES.items()]
+
+
+@runtime_checkable
 class Controller(Protocol):
-    def reset(self, episodes: Episodes) -> None:
-        """Forget everything: these episodes are about to begin."""
+    def reset(self, observation: Observation) -> None:
+        """Forget everything: training is about to begin."""
 
-    def act(self, episodes: Episodes) -> Tensor:
+    def act(self, observation: Observation) -> Tensor:
         """A legal action for each env, `[env, head]`."""
 
 
-def play(episodes: Episodes, controller: Controller, on_step: Callable[[], object] = lambda: None) -> Episodes:
-    controller.reset(episodes)
-    while not episodes.done:
-        episodes.step(controller.act(episodes))
-        on_step()
-    return episodes
+def ask(controller: Controller, observation: Observation) -> Tensor:
+    """The controller's action, checked for its type. The first observation also resets the controller."""
+    if observation.step == 0:
+        controller.reset(observation)
+    action, shape = controller.act(observation), (observation.envs, len(HEADS))
+    if not isinstance(action, Tensor) or action.shape != shape or action.is_floating_point():
+        got = f"{action.dtype} {list(action.shape)}" if isinstance(action, Tensor) else type(action).__name__
+        raise EsperError(
+            f"{type(controller).__name__}.act must return an integer tensor of shape {list(shape)}, not {got}. "
+            "`esper.first_legal` builds one."
+        )
+    return action.long().cpu()
 
 
-def first_legal(masks: Masks, wishes: Sequence[tuple[Op, Tensor]], options: Tensor) -> Tensor:
+def first_legal(observation: Observation, wishes: Sequence[tuple[Op, Tensor | bool]], **options: Any) -> Tensor:
     """The first legal wish of each env, or WAIT.
 
-    A wish is an op, and `[env, slot]` priorities that are zero where it is not wanted. `options`, `[env, slot,
-    option head]`, are the preferred choices; one that is masked gives way to the next legal one.
+    A wish is an op, and priorities that broadcast to `[env, slot]` and are zero where it is not wanted. An option,
+    such as `blueprint="mlp"`, is a value, or indices that broadcast likewise. One that is masked gives way to the
+    next legal one.
     """
-    envs = torch.arange(len(options))
+    masks, envs = observation.masks, torch.arange(observation.envs)
     action = torch.zeros(len(envs), len(HEADS), dtype=torch.long)
     for op, wanted in reversed(wishes):
-        priority, slot = (wanted.float() * masks.slot[:, op]).max(1)
+        priority, slot = (torch.as_tensor(wanted).float() * masks.slot[:, op]).max(1)
         action[priority > 0, 0], action[priority > 0, 1] = int(op), slot[priority > 0]
-    legal = masks.option[envs, action[:, 1]]
-    distance = (torch.arange(legal.shape[-1]) - options[envs, action[:, 1], :, None]) % legal.shape[-1]
+    legal, preferred = masks.option[envs, action[:, 1]], _indices(observation, options)[envs, action[:, 1]]
+    distance = (torch.arange(legal.shape[-1]) - preferred[..., None]) % legal.shape[-1]
     action[:, 2:] = distance.masked_fill(~legal, legal.shape[-1]).argmin(-1)
     return action
+
+
+def _indices(observation: Observation, options: dict[str, Any]) -> Tensor:
+    """`[env, slot, option head]`."""
+    values = {"blueprint": observation.blueprints, **CHOICES}
+    indices = torch.zeros(observation.envs, len(observation.sites), len(OPTION_HEADS), dtype=torch.long)
+    for head, choice in (Options().model_dump() | options).items():
+        if head not in values:
+            raise unknown("option", head, values)
+        if not isinstance(choice, Tensor) and choice not in values[head]:
+            raise unknown(head, str(choice), map(str, values[head]))
+        indices[..., OPTION_HEADS.index(head)] = choice if isinstance(choice, Tensor) else values[head].index(choice)
+    return indices

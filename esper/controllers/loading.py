@@ -1,13 +1,13 @@
 """From a name or a file to a controller."""
 
 from pathlib import Path
+from pkgutil import resolve_name
 
-from esper.config import CONF_DIR, build, load_config
+from esper.common.errors import unknown
+from esper.common.settings import CONF_DIR, read_conf
 from esper.controllers.base import Controller
 from esper.controllers.policy_files import load_policy, read_checkpoint
 from esper.controllers.tamiyo import PolicyController
-from esper.env.vector import GrowthEnv
-from esper.errors import unknown
 from esper.growth.catalog import Catalog
 from esper.growth.sites import Kind
 
@@ -25,14 +25,15 @@ def _suits_the_policy(catalog: Catalog) -> bool:
     return offered <= set(known)
 
 
-def controller_named(name: str | Path | None, env: GrowthEnv) -> Controller:
-    """An option of the `controller` group, or the path of a policy. None picks by the kinds of the env's sites."""
+def controller_named(name: str | Path | None, catalog: Catalog, greedy: bool = True) -> Controller:
+    """An option of the `controller` group, or the path of a policy. None picks by the kinds of site."""
     names = [path.stem for path in (CONF_DIR / "controller").glob("*.yaml")]
     if name is None:
-        name = "tamiyo" if _suits_the_policy(env.setup.catalog) else "heuristic"
+        name = "tamiyo" if _suits_the_policy(catalog) else "heuristic"
     if name in names and name != "tamiyo":
-        controller: Controller = build("controller", load_config(f"controller={name}").controller)
+        settings = dict(read_conf(f"controller/{name}"))
+        controller: Controller = resolve_name(settings.pop("_target_"))(**settings)
         return controller
     if name != "tamiyo" and not Path(name).suffix:
         raise unknown("controller", str(name), names)
-    return PolicyController(load_policy(SHIPPED_POLICY if name == "tamiyo" else name), env.config.policy.greedy)
+    return PolicyController(load_policy(SHIPPED_POLICY if name == "tamiyo" else Path(name).expanduser()), greedy)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from esper.env.observations import FLAGS
+from esper.growth.features import FLAGS
 
 # Sums a tensor over all processes.
 Reduce = Callable[[Tensor], Tensor]

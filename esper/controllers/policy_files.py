@@ -9,10 +9,10 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from esper.common.errors import EsperError
+from esper.common.files import write_atomically
+from esper.common.randomness import seeded
 from esper.controllers.tamiyo import PolicySpec, Tamiyo
-from esper.errors import EsperError
-from esper.files import write_atomically
-from esper.randomness import seeded
 
 FORMAT = 1
 

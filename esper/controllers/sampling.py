@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from esper.common.records import Record
 from esper.lifecycle.actions import RELEVANT
 from esper.lifecycle.masks import Masks
-from esper.records import Record
 
 
 @dataclass

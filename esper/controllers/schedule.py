@@ -6,24 +6,11 @@ import torch
 from pydantic import NonNegativeInt, validate_call
 from torch import Tensor
 
-from esper.config import AlphaTarget, BlendName, Dwell, Section, SeedLr, Tempo
-from esper.controllers.base import first_legal
-from esper.env.episodes import Episodes
-from esper.errors import EsperError, unknown
-from esper.lifecycle.actions import CHOICES, Op
-
-
-class Options(Section):
-    """A value for each option head but the blueprint."""
-
-    blend: BlendName = "add"
-    dwell: Dwell = 1
-    seed_lr: SeedLr = 1
-    alpha_target: AlphaTarget = 1
-    tempo: Tempo = 3
-
-    def indices(self) -> list[int]:
-        return [values.index(getattr(self, head)) for head, values in CHOICES.items()]
+from esper.common.errors import EsperError
+from esper.controllers.base import Options, first_legal
+from esper.growth.blueprints import find_blueprint
+from esper.growth.observation import Observation
+from esper.lifecycle.actions import CHOICES, OPTION_HEADS, Op
 
 
 class Planting(Options):
@@ -31,7 +18,7 @@ class Planting(Options):
 
     step: NonNegativeInt
     slot: int  # a negative one counts from the last
-    blueprint: str
+    blueprint: str | tuple[str, ...]  # of several, the first that fits
     hold: NonNegativeInt = 0  # steps in HOLDING before it is fossilized
 
 
@@ -41,31 +28,39 @@ class FixedSchedules:
     def __init__(self, schedules: Sequence[Sequence[Planting]]) -> None:
         self.schedules = schedules
 
-    def reset(self, episodes: Episodes) -> None:
-        names, slots = episodes.catalog.names, len(episodes.setup.sites)
-        never = [episodes.length, *[0] * (2 + len(CHOICES))]
+    def reset(self, observation: Observation) -> None:
+        slots = len(observation.sites)
+        never = [observation.steps, *[0] * (2 + len(CHOICES))]
         table = [[never] * slots for _ in self.schedules]
         for row, schedule in zip(table, self.schedules, strict=True):
             for seed in schedule:
-                if seed.blueprint not in names:
-                    raise unknown("blueprint", seed.blueprint, names)
                 if not -slots <= seed.slot < slots or row[seed.slot] is not never:
                     raise EsperError(f"The schedule names slot {seed.slot} twice, or beyond the host's {slots}.")
-                if not episodes.catalog.fits[seed.slot, names.index(seed.blueprint)]:
-                    raise EsperError(f"The schedule's {seed.blueprint} does not fit slot {seed.slot} or the budget.")
-                row[seed.slot] = [seed.step, seed.hold, names.index(seed.blueprint), *seed.indices()]
-        self._table = torch.tensor(table)[torch.arange(episodes.count) % len(table)]
+                row[seed.slot] = [seed.step, seed.hold, _first_fit(seed, observation), *seed.indices()]
+        self._table = torch.tensor(table)[torch.arange(observation.envs) % len(table)]
 
-    def act(self, episodes: Episodes) -> Tensor:
+    def act(self, observation: Observation) -> Tensor:
         step, hold, options = self._table[..., 0], self._table[..., 1], self._table[..., 2:]
-        fits = episodes.masks.option[:, :, 0].gather(-1, options[..., :1])[..., 0]
-        overdue = (episodes.steps + 1 - step).clamp(min=0)
+        fits = observation.masks.option[:, :, 0].gather(-1, options[..., :1])[..., 0]
+        overdue = (observation.step + 1 - step).clamp(min=0)
         wishes = [
-            (Op.ADVANCE, episodes.state.age + 1),
+            (Op.ADVANCE, observation.state.age + 1),
             (Op.GERMINATE, overdue * fits),
-            (Op.FOSSILIZE, episodes.state.age >= hold),
+            (Op.FOSSILIZE, observation.state.age >= hold),
         ]
-        return first_legal(episodes.masks, wishes, options)
+        return first_legal(observation, wishes, **dict(zip(OPTION_HEADS, options.unbind(-1), strict=True)))
+
+
+def _first_fit(seed: Planting, observation: Observation) -> int:
+    wanted = [seed.blueprint] if isinstance(seed.blueprint, str) else seed.blueprint
+    fitting = [name for name, fits in zip(observation.blueprints, observation.fits[seed.slot], strict=True) if fits]
+    for name in wanted:
+        if find_blueprint(name).name in fitting:
+            return observation.blueprints.index(name)
+    raise EsperError(
+        f"The fixed schedule plants {' or '.join(wanted)} at {observation.sites[seed.slot].name!r}, where the "
+        f"blueprints on offer that fit the site and the budget are: {', '.join(fitting) or 'none'}."
+    )
 
 
 @validate_call

@@ -4,24 +4,24 @@ import torch
 from torch import Tensor
 
 from esper.controllers.sampling import Logits, decide, sampled
-from esper.env.episodes import Episodes
+from esper.growth.observation import Observation
 from esper.lifecycle.actions import HEADS
 
 
 class NoGrowth:
-    def reset(self, episodes: Episodes) -> None:
+    def reset(self, observation: Observation) -> None:
         pass
 
-    def act(self, episodes: Episodes) -> Tensor:
-        return torch.zeros(episodes.count, len(HEADS), dtype=torch.long)
+    def act(self, observation: Observation) -> Tensor:
+        return torch.zeros(observation.envs, len(HEADS), dtype=torch.long)
 
 
 class Random:
     """Each head is uniform over its legal choices."""
 
-    def reset(self, episodes: Episodes) -> None:
-        self._noise = episodes.noise()
+    def reset(self, observation: Observation) -> None:
+        pass
 
-    def act(self, episodes: Episodes) -> Tensor:
-        flat = Logits(**{head: torch.zeros(mask.shape) for head, mask in vars(episodes.masks).items()})
-        return decide(flat, episodes.masks, sampled(self._noise[episodes.steps])).action
+    def act(self, observation: Observation) -> Tensor:
+        flat = Logits(**{head: torch.zeros(mask.shape) for head, mask in vars(observation.masks).items()})
+        return decide(flat, observation.masks, sampled(observation.noise)).action

@@ -8,15 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from esper.config import PolicyConfig, Section
+from esper.common.errors import unknown
+from esper.common.records import Record
+from esper.common.settings import PolicyConfig, Section
 from esper.controllers.normalizer import Normalizer, Reduce
 from esper.controllers.sampling import Decision, Logits, Picker, decide, most_likely, sampled
-from esper.env.episodes import Episodes
-from esper.env.observations import BASE_FEATURES, BOUND, SITE_FEATURES, SLOT_FEATURES, Observation
-from esper.errors import unknown
+from esper.growth.features import BASE_FEATURES, BOUND, SITE_FEATURES, SLOT_FEATURES, Features
+from esper.growth.observation import Observation
 from esper.lifecycle.actions import CHOICES, Op
 from esper.lifecycle.masks import Masks
-from esper.records import Record
 
 FEATURES = {"base": BASE_FEATURES, "slots": SLOT_FEATURES, "sites": SITE_FEATURES}
 _EMBEDDING = 4
@@ -92,22 +92,22 @@ class Tamiyo(nn.Module):
         self.register_buffer("own_index", own_index.to(self.op_head.bias.device), persistent=False)
         self._knows_all = set(offered) <= set(known)
 
-    def read(self, observation: Observation) -> Inputs:
+    def read(self, features: Features) -> Inputs:
         own_index = self.get_buffer("own_index")
-        observation = observation.to(own_index.device)
-        values = {g: self.normalizers[g](getattr(observation, g)[..., self._columns[g]]) for g in FEATURES}
-        active = observation.blueprint >= 0
+        features = features.to(own_index.device)
+        values = {g: self.normalizers[g](getattr(features, g)[..., self._columns[g]]) for g in FEATURES}
+        active = features.blueprint >= 0
         values["slots"] = values["slots"] * active[..., None]
-        masks = observation.masks if self._knows_all else observation.masks.only_blueprints(own_index >= 0)
-        return Inputs(**values, blueprint=(1 + own_index[observation.blueprint]) * active, masks=masks)
+        masks = features.masks if self._knows_all else features.masks.only_blueprints(own_index >= 0)
+        return Inputs(**values, blueprint=(1 + own_index[features.blueprint]) * active, masks=masks)
 
-    def learn_scales(self, observation: Observation, reduce: Reduce = lambda total: total) -> None:
+    def learn_scales(self, features: Features, reduce: Reduce = lambda total: total) -> None:
         """Update the normalizers. Per-slot statistics pool the active slots, so they serve any slot count."""
-        observation = observation.to(self.op_head.bias.device)
+        features = features.to(self.op_head.bias.device)
         for group, normalizer in self.normalizers.items():
-            values = getattr(observation, group)[..., self._columns[group]]
+            values = getattr(features, group)[..., self._columns[group]]
             assert isinstance(normalizer, Normalizer)
-            normalizer.update(values[observation.blueprint >= 0] if group == "slots" else values.flatten(0, -2), reduce)
+            normalizer.update(values[features.blueprint >= 0] if group == "slots" else values.flatten(0, -2), reduce)
 
     def forward(self, inputs: Inputs, pick: Picker, memory: Memory = None) -> tuple[Decision, Tensor, Memory]:
         """Decisions and values for `[env, step]` inputs. With no `memory`, the episodes start here."""
@@ -140,20 +140,19 @@ def _linear(inputs: int, outputs: int, gain: float = 2**0.5) -> nn.Linear:
 
 
 class PolicyController:
-    """Drives episodes with a policy. `observation`, `decision` and `value` describe its latest action."""
+    """Acts by a policy. `features`, `decision` and `value` describe its latest action."""
 
     def __init__(self, policy: Tamiyo, greedy: bool = False) -> None:
         self.policy, self.greedy = policy, greedy
 
-    def reset(self, episodes: Episodes) -> None:
-        self.policy.adapt_to(episodes.catalog.names)
+    def reset(self, observation: Observation) -> None:
+        self.policy.adapt_to(observation.blueprints)
         self.memory: Memory = None
-        self._noise = episodes.noise().to(self.policy.op_head.bias.device)
 
     @torch.no_grad()
-    def act(self, episodes: Episodes) -> Tensor:
-        self.observation = episodes.observe()
-        pick = most_likely if self.greedy else sampled(self._noise[episodes.steps, :, None])
-        decision, value, self.memory = self.policy(self.policy.read(self.observation)[:, None], pick, self.memory)
+    def act(self, observation: Observation) -> Tensor:
+        self.features = observation.features
+        pick = most_likely if self.greedy else sampled(observation.noise[:, None].to(self.policy.op_head.bias.device))
+        decision, value, self.memory = self.policy(self.policy.read(self.features)[:, None], pick, self.memory)
         self.decision, self.value = decision[:, 0], value[:, 0]
         return self.decision.action.to("cpu", copy=True)

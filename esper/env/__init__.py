@@ -1,1 +1,1 @@
-"""Episodes: the lifecycle, the governor, observations and rewards on top of an engine."""
+"""Episodes, rewards, rollouts and the Gymnasium API, on top of an engine."""

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import psutil
 
-from esper.config import GrowthConfig
-from esper.errors import EsperError
+from esper.common.errors import EsperError
+from esper.config.schema import GrowthConfig
 from esper.growth.catalog import Catalog
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")

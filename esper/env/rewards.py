@@ -1,13 +1,17 @@
 """Rewards. Under each, the discounted return depends only on the final score and the governor's penalties."""
 
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from hydra.utils import get_object
 from torch import Tensor
 
-from esper.config import RewardConfig
+from esper.common.errors import EsperError
+from esper.common.records import Record
+from esper.config.schema import RewardConfig
 from esper.lifecycle.state import Stage
-from esper.records import Record
 
 
 @dataclass
@@ -70,3 +74,24 @@ def loss(step: Transition, config: RewardConfig) -> tuple[Tensor, Tensor]:
 
 def sparse(step: Transition, config: RewardConfig) -> tuple[Tensor, Tensor]:
     return step.after.score * step.final, torch.zeros_like(step.after.contribution)
+
+
+def load_reward(config: RewardConfig) -> Callable[[Transition], tuple[Tensor, Tensor]]:
+    """`reward.function`, which gets `reward.settings` as keyword arguments."""
+    try:
+        function = get_object(config.function)
+    except (ImportError, ValueError):
+        raise EsperError(f"reward.function={config.function} cannot be imported.") from None
+    try:
+        inspect.signature(function).bind("step", config, **config.settings)
+    except TypeError as error:
+        raise EsperError(f"reward.settings do not suit {config.function}(step, config, ...): {error}.") from None
+
+    def reward(step: Transition) -> tuple[Tensor, Tensor]:
+        terms = function(step, config, **config.settings)
+        shapes = [getattr(term, "shape", None) for term in terms] if isinstance(terms, tuple) else None
+        if shapes != [step.after.score.shape, step.after.contribution.shape]:
+            raise EsperError(f"{config.function} must return two tensors, shaped [env] and [env, slot].")
+        return terms
+
+    return reward

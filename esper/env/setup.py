@@ -3,28 +3,22 @@
 import logging
 
 import torch
-from hydra.utils import get_object
 
-from esper.config import GrowthConfig
-from esper.engine.choice import build_engine, choose_engine
+from esper.common.randomness import seeded
+from esper.config.schema import GrowthConfig
+from esper.engines.choice import build_engine, choose_engine
 from esper.env.memory import check_memory
-from esper.errors import EsperError
-from esper.growth.catalog import Catalog, count_flops, count_parameters
-from esper.randomness import seeded
+from esper.env.rewards import load_reward
+from esper.growth.catalog import Catalog, budget_of, count_flops, count_parameters
 from esper.tasks.base import Task
 
 log = logging.getLogger(__name__)
-
-MIN_BUDGET = 10_000
 
 
 class Setup:
     def __init__(self, config: GrowthConfig, task: Task) -> None:
         self.config, self.task = config, task
-        try:
-            self.reward = get_object(config.reward.function)
-        except (ImportError, ValueError):
-            raise EsperError(f"reward.function={config.reward.function} cannot be imported.") from None
+        self.reward = load_reward(config.reward)
         check_memory(config)
         self.sites = task.find_sites()
 
@@ -34,14 +28,9 @@ class Setup:
         with seeded("flops", device=task.device), torch.enable_grad():  # inference fast paths go uncounted
             flops = [count_flops(lambda host=host: task.objective.forward(host, batch)) for host in hosts]  # type: ignore[misc]
         self.host_flops = (torch.tensor(flops, dtype=torch.float64) / task.objective.batch_size(batch)).clamp(min=1)
-        self.budget = self.host_parameters.clamp(min=MIN_BUDGET)
-        if config.env.param_budget is not None:
-            self.budget.fill_(config.env.param_budget)
+        self.budget = budget_of(self.host_parameters, config.env.param_budget)
 
         self.catalog = Catalog(self.sites, config.actions.blueprints, int(self.budget.max()))
-        if not any(blueprint.fits(site) for blueprint in self.catalog.blueprints for site in self.sites):
-            kinds = ", ".join(sorted({site.kind for site in self.sites}))
-            raise EsperError(f"None of the blueprints {self.catalog.names} fits this host's sites ({kinds}).")
         check_memory(config, self.catalog, int(self.host_parameters.max()))
         self.choice = choose_engine(task, self.catalog)
         log.info("Slots at %s; %s.", ", ".join(site.name for site in self.sites), self.choice)

@@ -1,6 +1,7 @@
 """The env, with Gymnasium's vector API."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -9,10 +10,12 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from esper.config import GrowthConfig
+from esper.config.schema import GrowthConfig
+from esper.controllers.base import Controller
+from esper.controllers.loading import controller_named
 from esper.env.episodes import Episodes
-from esper.env.observations import BASE_FEATURES, SITE_FEATURES, SLOT_FEATURES
 from esper.env.setup import Setup
+from esper.growth.features import BASE_FEATURES, SITE_FEATURES, SLOT_FEATURES
 from esper.growth.plan import Plan
 from esper.lifecycle.actions import CHOICES, Op
 from esper.tasks.base import Instance, Pool, Task, load_task
@@ -41,6 +44,9 @@ class GrowthEnv(VectorEnv[Arrays, Any, Any]):
 
     def instances(self, pool: Pool, indices: Sequence[int], seed: int | None = None) -> list[Instance]:
         return [self.setup.task.instance(self.config.seed if seed is None else seed, pool, i) for i in indices]
+
+    def controller(self, name: str | Path | None) -> Controller:
+        return controller_named(name, self.setup.catalog, self.config.policy.greedy)
 
     def start(self, instances: Sequence[Instance], plans: Sequence[Plan] | None = None) -> Episodes:
         """Begin one episode on each instance, in place of any that are under way."""
@@ -72,8 +78,8 @@ class GrowthEnv(VectorEnv[Arrays, Any, Any]):
         return (observation, reward, np.full(self.num_envs, self.episodes.done), np.zeros(self.num_envs, bool), info)
 
     def _observe(self) -> tuple[Arrays, Arrays]:
-        seen = self.episodes.observe()
-        observation = {"features": seen.features, "sites": seen.sites, "blueprint": seen.blueprint}
+        seen = self.episodes.observe().features
+        observation = {"features": seen.flat, "sites": seen.sites, "blueprint": seen.blueprint}
         values = {f"{head}_mask": mask for head, mask in vars(seen.masks).items()}
         values["score"] = self.episodes.standing.score
         info = {name: value.numpy().copy() for name, value in values.items()}

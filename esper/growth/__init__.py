@@ -1,1 +1,1 @@
-"""Sites, blueprints and blends: what a seed is, and how it joins a host."""
+"""Growing a host, whoever trains it: sites, seeds, sensors, the governor, observations, plans and export."""

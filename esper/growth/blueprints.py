@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from esper.errors import EsperError, unknown
+from esper.common.errors import EsperError, unknown
 from esper.growth.layers import ChannelAffine, ChannelAttention, PositionMixer, SelfAttention, activation, zeroed
 from esper.growth.sites import Kind, Mixing, Site
 

@@ -6,12 +6,21 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from esper.errors import EsperError
+from esper.common.errors import EsperError
+from esper.common.randomness import seeded
 from esper.growth.blends import BLENDS, Seed
 from esper.growth.blueprints import BLUEPRINTS, find_blueprint
 from esper.growth.sites import Site
 from esper.lifecycle.actions import CHOICES
-from esper.randomness import seeded
+
+_MIN_BUDGET, _MAX_BUDGET = 10_000, 2**62
+
+
+def budget_of(host_parameters: Tensor, limit: int | None) -> Tensor:
+    """How many parameters each host may gain."""
+    if limit is None:
+        return host_parameters.clamp(min=_MIN_BUDGET)
+    return torch.full_like(host_parameters, min(limit, _MAX_BUDGET))
 
 
 def count_parameters(module: nn.Module) -> int:
@@ -31,6 +40,9 @@ class Catalog:
         self.sites = list(sites)
         self.names = list(dict.fromkeys(BLUEPRINTS if names is None else names))
         self.blueprints = [find_blueprint(name) for name in self.names]
+        if not any(blueprint.fits(site) for blueprint in self.blueprints for site in self.sites):
+            kinds = ", ".join(sorted({f"{site.kind} with mixing {site.mixing}" for site in self.sites}))
+            raise EsperError(f"None of the blueprints {self.names} fits this host's sites ({kinds}).")
         shape = (len(self.sites), len(self.names))
         self.fits = torch.zeros(shape, dtype=torch.bool)
         self.parameters = torch.zeros(shape, dtype=torch.long)
@@ -75,7 +87,7 @@ class Catalog:
         return self.flops[torch.arange(len(self.sites)), blueprint] * (blueprint >= 0)
 
     def plantable(self, budget_left: Tensor, blend: str | None) -> Tensor:
-        """`[env, slot, blueprint]`. With the blend still open, there must be room for the dearest one."""
+        """`[env, slot, blueprint]`. With the blend still open, there must be room for the largest one."""
         blends = self.blend_parameters
         extra = blends.amax(-1) if blend is None else blends[:, CHOICES["blend"].index(blend)]
         return self.fits & (self.parameters + extra[:, None] <= budget_left[:, None, None])

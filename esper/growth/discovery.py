@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
@@ -11,16 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from esper.errors import EsperError, unknown
-from esper.growth.sites import Kind, Site, features_of
+from esper.common.errors import EsperError, unknown
+from esper.growth.graph import Graph
+from esper.growth.hosts import requiring_grad, undisturbed
+from esper.growth.plan import is_leaf, own_modules
+from esper.growth.sites import Kind, Site, features_of, with_features
 
-
-@dataclass
-class _Call:
-    name: str
-    site: Site | None  # None when the output is no kind of features that a seed can take
-    node: Any  # the output's place in the autograd graph
-    depth: int  # weight layers run so far
+_CHANNEL_NORMS = (
+    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
+    *(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d, nn.GroupNorm),
+)
+_MOVES_AXES = ("Permute", "Transpose", "View", "Reshape")
 
 
 @dataclass
@@ -32,81 +34,92 @@ class _Layer:
     node: Any
 
 
+@dataclass
+class _Call:
+    name: str
+    shape: torch.Size | None  # None when the output holds no float features
+    node: Any  # the output's place in the autograd graph
+    layer: _Layer | None
+    depth: int  # weight layers run so far
+    site: Site | None = None
+
+
 def _describe_layer(module: nn.Module, features: Tensor) -> _Layer | None:
     """Goes by the weight's shape, not the class, so that other libraries' layers count too."""
     weight = next((parameter for parameter in module.parameters(recurse=False) if parameter.ndim > 1), None)
     if isinstance(module, nn.MultiheadAttention | nn.RNNBase | nn.LayerNorm):
         channels_first = False
-    elif isinstance(module, nn.modules.batchnorm._NormBase | nn.GroupNorm):
+    elif isinstance(module, _CHANNEL_NORMS):
         channels_first = True
-    elif weight is not None and next(module.children(), None) is None:
+    elif weight is not None and is_leaf(module):
         channels_first = weight.ndim > 2
     else:
         return None
     return _Layer(features.shape[1 if channels_first else -1], channels_first, features.grad_fn)
 
 
-def _describe_site(name: str, features: Tensor, layer: _Layer | None) -> Site | None:
-    if features.ndim == 2:
-        return Site(name, Kind.VECTOR, features.shape[1], ())
-    if layer is None or features.ndim > 5:
+def _describe_site(call: _Call, graph: Graph) -> Site | None:
+    name, shape, layer = call.name, call.shape, call.layer
+    if shape is not None and len(shape) == 2:
+        return Site(name, Kind.VECTOR, shape[1], ())
+    if shape is None or layer is None or len(shape) > 5:
         return None
-    first, last = features.shape[1] == layer.width, features.shape[-1] == layer.width
+    first, last = shape[1] == layer.width, shape[-1] == layer.width
     if first and last:  # either axis could be the width, unless no axis has moved since the layer
-        if layer.width > 1 and _axes_moved(features.grad_fn, since=layer.node):
+        since = graph.between(layer.node, call.node)
+        if layer.width > 1 and any(word in node.name() for node in since for word in _MOVES_AXES):
             return None
         first, last = layer.channels_first, not layer.channels_first
     if first:
-        return Site(name, Kind.FEATURE_MAP, layer.width, tuple(features.shape[2:]))
-    return Site(name, Kind.TOKENS, layer.width, tuple(features.shape[1:-1])) if last else None
-
-
-def _axes_moved(node: Any, since: Any) -> bool:
-    if node is None or since is None or not node.next_functions or node._sequence_nr() <= since._sequence_nr():
-        return False
-    moves = any(word in node.name() for word in ("Permute", "Transpose", "View", "Reshape"))
-    return moves or any(_axes_moved(source, since) for source, _ in node.next_functions)
+        return Site(name, Kind.FEATURE_MAP, layer.width, tuple(shape[2:]))
+    return Site(name, Kind.TOKENS, layer.width, tuple(shape[1:-1])) if last else None
 
 
 class Trace:
-    """One forward pass of `host`, which must be a throwaway copy. `loss` runs it on a batch.
+    """One forward pass of `host`, which is left as it was. `loss` runs it on a batch.
 
     Sites come back with `Mixing.NONE`: shapes cannot show that anything more is safe.
     """
 
     def __init__(self, host: nn.Module, loss: Callable[[nn.Module], Tensor]) -> None:
-        self._names = [name for name, _ in host.named_modules() if name]
+        self._names = [name for name in own_modules(host) if name]
         self._calls: list[_Call] = []
         self._layer: _Layer | None = None
         self._depth = 0
-        hooks = [host.get_submodule(name).register_forward_hook(partial(self._record, name)) for name in self._names]
-        for parameter in host.parameters():
-            parameter.requires_grad_(parameter.is_floating_point())
-        with torch.enable_grad():
-            self._edges = _graph_edges(loss(host.eval()).grad_fn)
-        for hook in hooks:
-            hook.remove()
+        self.weight_layers: list[str] = []  # in the order in which they ran
+        with ExitStack() as stack:
+            for context in (undisturbed(host), requiring_grad(list(host.parameters()), True), torch.enable_grad()):
+                stack.enter_context(context)
+            for name in self._names:
+                if not isinstance(module := host.get_submodule(name), torch.jit.ScriptModule):
+                    stack.enter_context(module.register_forward_hook(partial(self._record, name)))
+            self.graph = Graph(loss(host.eval()).grad_fn)
         for call in self._calls:
-            call.site = call.site and replace(call.site, depth=call.depth / max(self._depth, 1))
+            site = _describe_site(call, self.graph)
+            call.site = site and replace(site, depth=call.depth / max(self._depth, 1))
         self._runs = Counter(call.name for call in self._calls)
-        self._reached = {source for source, _ in self._edges}
 
-    def _record(self, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+    def _record(self, name: str, module: nn.Module, inputs: Any, output: Any) -> Any:
         features = features_of(output)
         if not features.is_floating_point() or features.ndim < 2:
-            self._calls.append(_Call(name, None, None, self._depth))
-            return
+            self._calls.append(_Call(name, None, None, None, self._depth))
+            return output
+        # The copy shows whether the loss reads this output, and not just the same tensor by a way inside the module.
+        features = features.clone()
         if layer := _describe_layer(module, features):
             self._layer = layer
-            self._depth += any(parameter.ndim > 1 for parameter in module.parameters())
-        self._calls.append(_Call(name, _describe_site(name, features, self._layer), features.grad_fn, self._depth))
+            if any(weight.ndim > 1 for each in own_modules(module).values() for weight in each.parameters(False)):
+                self._depth += 1
+                self.weight_layers.append(name)
+        self._calls.append(_Call(name, features.shape, features.grad_fn, self._layer, self._depth))
+        return with_features(output, features)
 
     def _obstacle(self, call: _Call) -> str | None:
         if self._runs[call.name] > 1:
             return "runs more than once in a forward pass"
         if call.site is None:
             return "does not return a feature map, tokens or a vector"
-        if call.node is not None and call.node not in self._reached:
+        if call.node is not None and call.node not in self.graph.place:
             return "has no effect on the loss"
         return None
 
@@ -136,9 +149,8 @@ class Trace:
                 "The model has no usable site: no module between two of its weight layers returns a feature "
                 "map, tokens or a vector. Name a module yourself with `slots` (`slots.names` in a config)."
             )
-        spans = [(target._sequence_nr(), source._sequence_nr()) for source, target in self._edges if target]
         # A site that no skip connection bypasses sees all of the signal.
-        bypasses = {c.name: sum(start < c.node._sequence_nr() < end for start, end in spans) for c in calls}
+        bypasses = {call.name: self.graph.bypasses(call.node) for call in calls}
         fewest = min(bypasses.values())
         by_depth: dict[int, Site] = {}
         for call in calls:
@@ -150,17 +162,3 @@ class Trace:
         sites = list(by_depth.values())
         count = min(count, len(sites))
         return [sites[math.ceil((index + 1) * len(sites) / count) - 1] for index in range(count)]
-
-
-def _graph_edges(root: Any) -> list[tuple[Any, Any]]:
-    """(operation, operation that made its input) pairs; the second is None for a parameter or a constant."""
-    edges, seen, pending = [], {root}, [root] if root else []
-    while pending:
-        node = pending.pop()
-        for source, _ in node.next_functions:
-            computed = source if source is not None and source.next_functions else None
-            edges.append((node, computed))
-            if computed is not None and computed not in seen:
-                seen.add(computed)
-                pending.append(computed)
-    return edges

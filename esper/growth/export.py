@@ -16,16 +16,16 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from esper.config import Section, describe
-from esper.errors import EsperError, missing_extra, unknown
-from esper.files import write_atomically, write_json
+from esper.common.errors import EsperError, missing_extra, unknown
+from esper.common.files import write_atomically, write_json
+from esper.common.randomness import seeded
+from esper.common.settings import Section, describe
+from esper.common.trees import tree_leaves, tree_map_only
 from esper.growth.blends import Seed
 from esper.growth.blueprints import find_blueprint
 from esper.growth.plan import Plan, graft, growable_copy
 from esper.growth.sites import Site, features_of
-from esper.randomness import seeded
 
 PLAN_FORMAT = 1
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 from pydantic import Field
 from torch import Tensor, nn
 
-from esper.config import BlendName, Section, SeedLr
-from esper.errors import EsperError
+from esper.common.errors import EsperError
+from esper.common.settings import BlendName, Section, SeedLr
 from esper.growth.blends import Seed
 from esper.growth.sites import features_of, with_features
 
@@ -47,6 +47,16 @@ def growable_copy(model: nn.Module) -> nn.Module:
         if isinstance(module, nn.TransformerEncoder):
             module.use_nested_tensor = False  # or with a padding mask it hands nested tensors to the seeds
     return host
+
+
+def own_modules(host: nn.Module) -> dict[str, nn.Module]:
+    """The host's modules by name, without those of any seeds that it has gained."""
+    foreign = {part for module in host.modules() if isinstance(module, Graft) for part in module.modules()}
+    return {name: module for name, module in host.named_modules() if module not in foreign}
+
+
+def is_leaf(module: nn.Module) -> bool:
+    return all(isinstance(child, Graft) for child in module.children())
 
 
 def graft(host: nn.Module, site: str, seed: Seed, alpha: float) -> None:

@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 import torch
 
-from esper.config import AlphaTarget, BlendName, Dwell, SeedLr, Tempo
+from esper.common.settings import AlphaTarget, BlendName, Dwell, SeedLr, Tempo
 
 
 class Op(IntEnum):

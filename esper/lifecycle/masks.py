@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from esper.config import ActionsConfig, LifecycleConfig
+from esper.common.records import Record
+from esper.common.settings import ActionsConfig, LifecycleConfig
 from esper.lifecycle.actions import CHOICES, OPTION_HEADS, RELEVANT, Op
 from esper.lifecycle.state import SlotState, Stage
-from esper.records import Record
 
 _ALPHA_TARGETS = torch.tensor(CHOICES["alpha_target"])
 

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from esper.records import Record
+from esper.common.records import Record
 
 
 class Stage(IntEnum):

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from esper.config import LifecycleConfig
+from esper.common.settings import LifecycleConfig
 from esper.lifecycle.actions import CHOICES, HEADS, Op
 from esper.lifecycle.state import SlotState, Stage
 

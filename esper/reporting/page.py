@@ -7,7 +7,7 @@ from pathlib import Path
 from jinja2 import Environment
 from plotly.offline import get_plotlyjs
 
-from esper.files import write_atomically
+from esper.common.files import write_atomically
 from esper.reporting import charts
 from esper.reporting.metrics import METRICS, SECTIONS
 from esper.reporting.run_folder import find_runs

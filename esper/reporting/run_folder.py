@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from esper.errors import EsperError
+from esper.common.errors import EsperError
 from esper.reporting.metrics import Row
 
 FORMAT = 1  # of the JSON and YAML files that the commands write

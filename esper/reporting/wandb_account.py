@@ -4,7 +4,7 @@ import os
 
 from requests.utils import get_netrc_auth
 
-from esper.errors import EsperError
+from esper.common.errors import EsperError
 
 
 def require_key() -> None:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from esper.config import GrowthConfig
+from esper.common.randomness import generator
+from esper.config.schema import GrowthConfig
 from esper.growth.export import Signature
-from esper.randomness import generator
 from esper.tasks.base import Arrays, IndexedTask, Instance, Splits
 from esper.tasks.hosts import mlp, pooled_cnn
 from esper.tasks.objectives import Batch

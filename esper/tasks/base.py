@@ -13,12 +13,13 @@ import torch
 from hydra.utils import get_object
 from torch import Tensor, nn
 
-from esper.config import GrowthConfig, build
-from esper.errors import EsperError
+from esper.common.errors import EsperError
+from esper.common.randomness import derive_seed, generator, seeded
+from esper.config.loading import build
+from esper.config.schema import GrowthConfig
 from esper.growth.discovery import Trace
 from esper.growth.export import Signature
 from esper.growth.sites import Mixing, Site
-from esper.randomness import derive_seed, generator, seeded
 from esper.tasks.objectives import Batch, Classification, Objective
 
 # Policies learn on "train" instances, settings are chosen on "validation" ones, "held_out" ones only report.

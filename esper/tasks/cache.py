@@ -8,8 +8,8 @@ from urllib.request import urlopen
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-from esper.errors import EsperError
-from esper.files import write_atomically
+from esper.common.errors import EsperError
+from esper.common.files import write_atomically
 
 
 def cached(name: str, make: Callable[[], bytes]) -> Path:

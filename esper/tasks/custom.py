@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from esper.config import GrowthConfig, build
-from esper.errors import EsperError
+from esper.common.errors import EsperError
+from esper.common.randomness import generator
+from esper.config.loading import build
+from esper.config.schema import GrowthConfig
 from esper.growth.plan import growable_copy
-from esper.randomness import generator
 from esper.tasks.arrays import MAX_HELD_OUT, ArrayTask
 from esper.tasks.base import Arrays, Task
 from esper.tasks.user import UserTask

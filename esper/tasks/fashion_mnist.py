@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from esper.config import GrowthConfig
-from esper.errors import EsperError
+from esper.common.errors import EsperError
+from esper.config.schema import GrowthConfig
 from esper.tasks.arrays import ArrayTask, benchmark_task
 from esper.tasks.base import Arrays
 from esper.tasks.cache import download

@@ -9,9 +9,9 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from esper.config import GrowthConfig
-from esper.errors import EsperError
-from esper.randomness import derive_seed, seeded_everywhere
+from esper.common.errors import EsperError
+from esper.common.randomness import derive_seed, seeded_everywhere
+from esper.config.schema import GrowthConfig
 from esper.tasks.base import Arrays, IndexedTask, Instance, Pool, Splits
 from esper.tasks.cache import cached
 from esper.tasks.hosts import mlp, strided_cnn

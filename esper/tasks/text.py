@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from esper.config import GrowthConfig
-from esper.errors import EsperError
+from esper.common.errors import EsperError
+from esper.common.randomness import generator
+from esper.config.schema import GrowthConfig
 from esper.growth.sites import Mixing
-from esper.randomness import generator
 from esper.tasks.base import IndexedTask, Instance, Splits
 from esper.tasks.hosts import CausalTransformer
 from esper.tasks.objectives import Batch

@@ -8,19 +8,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
-from esper.config import GrowthConfig
-from esper.errors import EsperError
+from esper.common.errors import EsperError
+from esper.common.randomness import generator, seeded
+from esper.common.trees import tensors_in, tree_map_only
+from esper.config.schema import GrowthConfig
 from esper.growth.discovery import Trace
 from esper.growth.export import Signature
 from esper.growth.mixing import probe_mixing
 from esper.growth.sites import Site
-from esper.randomness import generator, seeded
 from esper.tasks.base import IndexedTask, Instance, Split, Splits
 from esper.tasks.objectives import Batch
 from esper.tasks.user_data import Columns, Rows, Source, fair_sample, first_batch, unsorted
-from esper.tasks.user_objective import BatchReader, Loss, signature_of, tensors_in
+from esper.tasks.user_objective import BatchReader, Loss, signature_of
 
 
 @dataclass

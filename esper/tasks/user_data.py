@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSampler, TensorDataset, default_collate
 
-from esper.errors import EsperError
-from esper.randomness import generator
-from esper.tasks.user_objective import LABEL_KEYS, tensors_in
+from esper.common.errors import EsperError
+from esper.common.randomness import generator
+from esper.common.trees import tensors_in, tree_map
+from esper.tasks.user_objective import LABEL_KEYS
 
 log = logging.getLogger(__name__)
 

@@ -8,19 +8,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from esper.errors import EsperError
+from esper.common.errors import EsperError
+from esper.common.trees import tensors_in, tree_map_only
 from esper.growth.export import Signature
 from esper.growth.sites import features_of
 from esper.tasks.objectives import IGNORED, Batch, Classification, Objective
 
 LABEL_KEYS = ("labels", "label", "y", "targets", "target")
 Loss = Callable[[Any, Any], Tensor]
-
-
-def tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def signature_of(inputs: Any) -> Signature:

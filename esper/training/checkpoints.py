@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from lightning.pytorch.plugins.io import CheckpointIO
 
-from esper.config import RunConfig
+from esper.common.files import write_atomically
+from esper.config.schema import RunConfig
+from esper.config.stored import inert
 from esper.controllers.policy_files import FORMAT, read_checkpoint
 from esper.controllers.tamiyo import PolicySpec
-from esper.files import write_atomically
-from esper.stored_config import inert
 
 
 def describe_run(config: RunConfig, spec: PolicySpec) -> dict[str, Any]:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 import lightning
 
 from esper.env.episodes import Episodes
+from esper.env.rollout import Rollout, collect
 from esper.env.vector import GrowthEnv
 from esper.training.module import TamiyoModule
-from esper.training.rollout import Rollout, collect
 
 
 class _OneRollout:

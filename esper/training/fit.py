@@ -1,13 +1,14 @@
 """One rank's part in a run, from a validated config to the summary."""
 
 import logging
+import signal
 import time
 import warnings
 from contextlib import ExitStack
 from typing import Any
 
 import torch
-from lightning import Trainer
+from lightning import Callback, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from rich.console import Console
@@ -17,14 +18,16 @@ from esper.callbacks.rollout_metrics import RolloutMetrics
 from esper.callbacks.run_files import RunFiles
 from esper.callbacks.terminal import TerminalView
 from esper.callbacks.wandb_emission import WandbEmission
-from esper.cli import CHECKPOINT, Interrupted, Job, is_first_rank
-from esper.config import RunConfig, build, load_config
+from esper.common.errors import EsperError
+from esper.common.files import write_json
+from esper.common.signals import Interrupted
+from esper.config.job import CHECKPOINT, Job, is_first_rank
+from esper.config.loading import build, load_config
+from esper.config.schema import RunConfig
 from esper.controllers.base import Controller
 from esper.controllers.policy_files import extract_policy
 from esper.controllers.tamiyo import PolicyController, PolicySpec
 from esper.env.vector import GrowthEnv
-from esper.errors import EsperError
-from esper.files import write_json
 from esper.reporting.page import write_report
 from esper.training.checkpoints import AtomicCheckpointIO
 from esper.training.datamodule import RolloutDataModule
@@ -75,6 +78,17 @@ def _mixture(config: RunConfig) -> list[RunConfig]:
     return [config, *(config.model_copy(update={k: getattr(e, k) for k in ("task", "slots", "env")}) for e in entries)]
 
 
+class _OwnSigterm(Callback):
+    """Takes SIGTERM back from Lightning, which would finish the rollout and exit with status 0."""
+
+    def __init__(self) -> None:
+        self._handler = signal.getsignal(signal.SIGTERM)
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        if signal.getsignal(signal.SIGTERM) != self._handler:  # only ever on the main thread
+            signal.signal(signal.SIGTERM, self._handler)
+
+
 def _train(config: RunConfig, job: Job, envs: list[GrowthEnv], callbacks: list[Any]) -> Controller:
     for library in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(library).setLevel(logging.WARNING)
@@ -90,7 +104,7 @@ def _train(config: RunConfig, job: Job, envs: list[GrowthEnv], callbacks: list[A
             **config.trainer.model_dump(),
             strategy="ddp" if ranks > 1 else "auto",
             default_root_dir=job.folder,
-            callbacks=[RolloutMetrics(), *measuring, files, TerminalView(files), *dashboards],
+            callbacks=[_OwnSigterm(), RolloutMetrics(), *measuring, files, TerminalView(files), *dashboards],
             # Named, or inside a Slurm job Lightning would take its ranks from there.
             plugins=[AtomicCheckpointIO(), TorchElasticEnvironment() if under_torchrun else LightningEnvironment()],
             logger=False,
@@ -100,8 +114,6 @@ def _train(config: RunConfig, job: Job, envs: list[GrowthEnv], callbacks: list[A
         )
     except (MisconfigurationException, ValueError) as error:
         raise EsperError(f"Bad config under trainer: {error}") from None
-    # Lightning would take SIGTERM for itself, finish the rollout and exit with status 0.
-    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
     trainer.fit(module, datamodule=RolloutDataModule(envs, module), ckpt_path=config.resume, weights_only=True)
     if ranks > 1:
         torch.distributed.destroy_process_group()

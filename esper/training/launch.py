@@ -10,12 +10,14 @@ from filelock import FileLock, Timeout
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException, start_processes
 
-from esper.cli import CHECKPOINT, Interrupted, Job, stop_on_signals
-from esper.config import RunConfig, load_config, validate
+from esper.common.errors import EsperError
+from esper.common.signals import Interrupted, stop_on_signals
+from esper.config.job import CHECKPOINT, Job
+from esper.config.loading import load_config, validate
+from esper.config.schema import RunConfig
+from esper.config.stored import inherit
 from esper.controllers.policy_files import read_checkpoint
-from esper.engine.choice import usable_cores
-from esper.errors import EsperError
-from esper.stored_config import inherit
+from esper.engines.choice import usable_cores
 from esper.training.fit import run_rank
 
 # What may change when a run resumes: none of it affects what is learned.

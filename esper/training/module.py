@@ -7,13 +7,13 @@ import lightning
 import torch
 from torch import Tensor
 
-from esper.config import RunConfig
+from esper.common.randomness import generator, seeded
+from esper.config.schema import RunConfig
 from esper.controllers.sampling import Decision, replayed
 from esper.controllers.tamiyo import Inputs, PolicySpec, Tamiyo
-from esper.randomness import generator, seeded
+from esper.env.rollout import Rollout
 from esper.training.checkpoints import describe_run
 from esper.training.ppo import Estimates, estimate_advantages, ppo_loss
-from esper.training.rollout import Rollout
 
 
 class TamiyoModule(lightning.LightningModule):
@@ -40,7 +40,7 @@ class TamiyoModule(lightning.LightningModule):
 
     def absorb(self, rollout: Rollout) -> None:
         """Count a finished rollout. The normalizers move only here, never between acting and learning."""
-        self.policy.learn_scales(rollout.observation, self.total)
+        self.policy.learn_scales(rollout.features, self.total)
         self.env_steps += self.total(self.env_steps.new_tensor(rollout.reward.numel()))
 
     def total(self, tensor: Tensor) -> Tensor:
@@ -51,7 +51,7 @@ class TamiyoModule(lightning.LightningModule):
     def training_step(self, rollout: Rollout) -> dict[str, Any]:
         ppo = self.config.ppo
         estimates = estimate_advantages(rollout.reward, rollout.value, ppo.gamma, ppo.gae_lambda)
-        inputs = self.policy.read(rollout.observation)
+        inputs = self.policy.read(rollout.features)
         self._update(inputs, rollout.decision, estimates)
         self.absorb(rollout)
         return {"estimates": estimates, "inputs": inputs}

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from esper.config import PPOConfig
+from esper.common.records import Record
+from esper.config.schema import PPOConfig
 from esper.controllers.sampling import Decision
-from esper.records import Record
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""What the `python -m esper.*` commands share."""

@@ -1,0 +1,22 @@
+"""Stopping a command cleanly."""
+
+import signal
+from typing import Any
+
+
+class Interrupted(BaseException):
+    """SIGINT or SIGTERM. Lightning would turn KeyboardInterrupt into status 1, and SIGTERM into status 0."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.exit_code = 128 + number
+
+
+def stop_on_signals() -> None:
+    def stop(number: int, frame: Any) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: None)  # one shutdown at a time; a second Ctrl-C still forces it
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        raise Interrupted(number)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)

@@ -1,0 +1,81 @@
+"""One run of a command, and its folder."""
+
+import os
+import re
+import secrets
+import shlex
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import OmegaConf
+
+from esper.common.errors import EsperError
+
+CHECKPOINT = Path("checkpoints", "last.ckpt")
+
+
+def is_first_rank() -> bool:
+    """Only it keeps files."""
+    return os.environ.get("RANK", "0") == "0" or "LOCAL_RANK" not in os.environ
+
+
+def _home_of(checkpoint: Path) -> Path | None:
+    """The run folder that a checkpoint lies in, if any."""
+    folder = checkpoint.resolve().parent.parent
+    return folder if checkpoint.is_file() and (folder / ".hydra").is_dir() else None
+
+
+def _run_folder(resume: str | None, fresh: str) -> str:
+    if not is_first_rank():
+        return tempfile.mkdtemp(prefix="esper-rank-")
+    return str((resume and _home_of(Path(resume))) or fresh)
+
+
+def _config_folder(output_dir: str) -> str:
+    """Hydra writes before Esper runs, and must not replace the config of the run that a folder came from."""
+    return f".hydra/again-{secrets.token_hex(3)}" if Path(output_dir, ".hydra").exists() else ".hydra"
+
+
+# The token keeps apart the folders of runs that start in the same second.
+OmegaConf.register_new_resolver("token", lambda: secrets.token_hex(3), use_cache=True, replace=True)
+OmegaConf.register_new_resolver("run_folder", _run_folder, use_cache=True, replace=True)
+OmegaConf.register_new_resolver("config_folder", _config_folder, replace=True)
+
+
+@dataclass(frozen=True)
+class Job:
+    """One run of a command."""
+
+    folder: Path
+    overrides: list[str] = field(default_factory=list)
+    group: str = ""  # shared by the jobs of a sweep
+
+    @classmethod
+    def current(cls, resume: Path | None = None) -> Self:
+        hydra = HydraConfig.get()
+        folder = Path(hydra.runtime.output_dir)
+        results = [path.name for path in folder.iterdir() if path.name != ".hydra" and path.suffix != ".log"]
+        if results and is_first_rank() and not (resume and _home_of(resume) == folder.resolve()):
+            raise EsperError(f"{folder} already holds {results[0]}. Choose another folder, or resume that run.")
+        return cls(
+            folder, list(hydra.overrides.task), (folder.parent if hydra.mode == RunMode.MULTIRUN else folder).name
+        )
+
+    @property
+    def name(self) -> str:
+        return " ".join(override for override in self.overrides if not override.startswith("resume=")) or "default"
+
+    @property
+    def typed_keys(self) -> set[str]:
+        return {override.partition("=")[0].lstrip("+~") for override in self.overrides}
+
+    @property
+    def resume_command(self) -> str:
+        kept = [override for override in self.overrides if not override.startswith("resume=")]
+        path = str(self.folder / CHECKPOINT)
+        quoted = path if re.fullmatch(r"[\w/.-]+", path, re.ASCII) else f'"{path}"'  # for Hydra's own parser
+        return shlex.join(["python", "-m", "esper.run", *kept, f"resume={quoted}"])

@@ -1,0 +1,56 @@
+"""All that a controller gets. It holds no model and no data, so no test data can reach a decision through it."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from torch import Tensor
+
+from esper.growth.course import Course
+from esper.growth.features import Features
+from esper.growth.sites import Site
+from esper.lifecycle.masks import Masks
+from esper.lifecycle.state import SlotState
+
+
+@dataclass(frozen=True)
+class Observation:
+    """Of several hosts that train side by side, or of a single one. Its tensors are copies."""
+
+    step: int  # steps finished
+    steps: int  # steps in all
+    sites: tuple[Site, ...]  # one for each slot
+    blueprints: tuple[str, ...]  # those on offer; the blueprint head indexes them
+    fits: Tensor  # [slot, blueprint]: whether it suits the site and, on its own, the budget
+    state: SlotState
+    masks: Masks
+    losses: Tensor  # [env, 1 + step], on validation data, from before the first step on
+    qualities: Tensor  # likewise, in points
+    train_loss: Tensor  # [env]
+    contribution: Tensor  # [env, slot], in points, as last measured
+    rent: Tensor  # [env, slot]: the points that the slot's seed must earn
+    noise: Tensor  # [env, head]: uniform numbers that follow from the random seed
+    features: Features
+
+    @property
+    def envs(self) -> int:
+        return len(self.losses)
+
+    @classmethod
+    def of(cls, course: Course) -> Self:
+        features = Features.of(course)
+        return cls(
+            step=course.steps,
+            steps=course.length,
+            sites=tuple(course.catalog.sites),
+            blueprints=tuple(course.catalog.names),
+            fits=course.catalog.fits.clone(),
+            state=course.state.clone(),
+            masks=features.masks,
+            losses=course.losses.clone(),
+            qualities=course.qualities.clone(),
+            train_loss=course.now.train_loss.clone(),
+            contribution=course.ledger.contribution.clone(),
+            rent=course.rent(course.seed_parameters),
+            noise=course.noise[min(course.steps, course.length - 1)].clone(),
+            features=features,
+        )
