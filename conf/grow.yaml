@@ -1,20 +1,8 @@
-# The defaults of esper.grow.
-defaults:
-  - run
-  - override task: custom
-  - _self_
-
-task:
-  optimizer:
-    lr: 0.001
-  seed_lr: 0.002
-slots:
-  at_most: true
-env:
-  num_envs: 1
-  group_size: 1
-  workers: 1
-  engine: loop
-  batches_per_step: null
-  validation_examples: 2048
-  host_grad_clip: null
+# The defaults of esper.grow, Grower and GrowthCallback. They share the lifecycle in env/default.yaml, and the rent in
+# reward/contribution.yaml.
+steps: 25
+batch_size: 64
+lr: 0.001 # Adam's, for the host
+seed_lr: 0.002
+slots: 3 # or as many as the host has
+validation_examples: 2048 # at each step; the reported figures use all

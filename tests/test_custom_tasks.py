@@ -11,7 +11,7 @@ import torch
 from helpers import command, small_config
 from test_run import run_here
 
-from esper.cli.api import grow_one
+from esper.cli.application import grow_one
 from esper.common.errors import EsperError
 from esper.controllers.schedule import FixedSchedules, Planting
 from esper.env.vector import GrowthEnv

@@ -30,7 +30,7 @@ EXPLOITS = {
 
 def check_return(episodes, rewards, name):
     """The discounted return must be what the first and last standings alone imply."""
-    reward, gamma, steps = Reward.stack(rewards, 1), episodes.gamma, episodes.length
+    reward, gamma, steps = Reward.stack(rewards, 1), episodes.settings.gamma, episodes.length
     discount = gamma ** torch.arange(steps)
     first, last = episodes.history[0].standing, episodes.standing
     expected = {
@@ -89,7 +89,7 @@ def test_each_op_is_credited_with_its_own_slots_contribution():
     assert contribution[13, late] > 5
     assert not contribution[:, early].any() and not shaping[:, early].any()
     assert shaping[13, late].item() == pytest.approx(
-        0.1 * (episodes.gamma - 0.75) * contribution[13, late].item(), rel=1e-4
+        0.1 * (episodes.settings.gamma - 0.75) * contribution[13, late].item(), rel=1e-4
     )
 
 

@@ -3,6 +3,7 @@ data:
   path: null
   dataset: {} # task=custom: a Dataset by _target_, in place of a path
   channels: null # task=custom: first, last or none, where the shape does not tell
+  labels: null # task=custom: classes, where many whole numbers could also be a quantity
 host: {} # task=custom: an nn.Module by _target_
 sites: [block2, block1, block3, block2.act, block3.act] # the first slots.count are used; null finds them
 optimizer: # the host's; seeds use Adam

@@ -1,23 +1,33 @@
 """The tuned controls, kept as YAML so that an evaluation need not repeat the search."""
 
+import hashlib
+import logging
 from pathlib import Path
 from typing import Any
 
 import yaml
+from omegaconf import OmegaConf
 
 from esper.analysis.search import Search, heuristic_space, schedule_space
 from esper.common.errors import EsperError
 from esper.common.files import write_atomically
 from esper.common.settings import CONF_DIR, Section
 from esper.config.job import Job
-from esper.config.loading import validate
+from esper.config.loading import load_config, validate
 from esper.config.schema import GrowthConfig, TuneConfig
+from esper.config.stored import inert, leaves
 from esper.controllers.heuristic import Rules
 from esper.controllers.schedule import Planting
 from esper.env.vector import GrowthEnv
-from esper.reporting.run_folder import FORMAT
 
+log = logging.getLogger(__name__)
+
+FORMAT = 2
 SEARCH_SIZE = 16
+# How the hosts are trained decides what is best. How that work is shared out does not.
+_SECTIONS = ("imports", "task", "slots", "reward", "env", "actions")
+_IRRELEVANT = {f"env.{key}" for key in ("num_envs", "group_size", "workers", "engine", "device", "precision")}
+_IRRELEVANT |= {f"reward.{key}" for key in ("digest of function", "shaping", "rollback_penalty", "settings")}
 
 
 class Tuned(Section):
@@ -28,8 +38,30 @@ class Tuned(Section):
     schedules: list[list[Planting]] | None = None  # best first
 
 
-def _setting(config: GrowthConfig) -> dict[str, Any]:
-    return {"task": config.task.name, "slots": config.slots.count, "episode_length": config.env.episode_length}
+def _setting(config: dict[str, Any]) -> dict[str, Any]:
+    """All that the best schedule or rules depend on, with the data known by its content."""
+    flat = {".".join(key): value for key, value in leaves(inert({name: config[name] for name in _SECTIONS}))}
+    if path := flat.get("task.data.path"):
+        flat["task.data.path"] = _digest(Path(path).expanduser())
+    return {key: value for key, value in flat.items() if not key.startswith(tuple(_IRRELEVANT))}
+
+
+def _digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    for each in (each for each in [path, *sorted(path.rglob("*"))] if each.is_file()):
+        with each.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:16]
+
+
+def _setting_of_format_1(found: Tuned, path: Path) -> dict[str, Any]:
+    """Such a file names only three settings. The rest are in its run's folder, or else were left at their defaults."""
+    if (saved := path.parent / ".hydra" / "config.yaml").is_file():
+        config: Any = OmegaConf.to_container(OmegaConf.load(saved), resolve=True)
+        return _setting(config)
+    task, slots, length = (found.tuned_for.get(key) for key in ("task", "slots", "episode_length"))
+    usual = load_config(f"task={task}", f"slots.count={slots}", f"env.episode_length={length}")
+    return _setting(usual.model_dump(mode="json"))
 
 
 def tune(config: TuneConfig, job: Job) -> None:
@@ -39,7 +71,7 @@ def tune(config: TuneConfig, job: Job) -> None:
     result: dict[str, Any] = {"rules": best[0]}
     if config.control == "fixed":
         result = {"schedules": best if [] in best else [*best[: SEARCH_SIZE - 1], []]}
-    found = Tuned(format=FORMAT, tuned_for=_setting(config), episodes=search.spent, **result)
+    found = Tuned(format=FORMAT, tuned_for=_setting(config.model_dump(mode="json")), episodes=search.spent, **result)
     text = yaml.safe_dump(found.model_dump(exclude_defaults=True), sort_keys=False, default_flow_style=None, width=140)
     write_atomically(path := job.folder / f"{config.control}.yaml", text.encode())
     print(f"Wrote {path}. Use it with: python -m esper.evaluate tuned_dir={job.folder}")
@@ -49,11 +81,20 @@ def find_tuned(config: GrowthConfig, control: str, folder: Path | None) -> Tuned
     """The file for `control` under `folder`, or else the one that ships, if it was tuned for this setting."""
     if folder is not None and not folder.is_dir():
         raise EsperError(f"tuned_dir={folder} is not a folder. Give the one that esper.tune wrote to.")
+    wanted, usual = (_setting(each.model_dump(mode="json")) for each in (config, load_config()))
     for path in sorted((folder or CONF_DIR / "tuned").glob(f"**/{control}.yaml")):
         try:
             found = validate(Tuned, yaml.safe_load(path.read_bytes()))
         except yaml.YAMLError as error:
             raise EsperError(f"{path} is not valid YAML: {error}") from None
-        if found.tuned_for == _setting(config):
+        if found.format > FORMAT:
+            raise EsperError(f"{path} has format {found.format}, from a newer Esper. Upgrade to read it.")
+        tuned_for = _setting_of_format_1(found, path) if found.format == 1 else found.tuned_for
+        # A setting that the file lacks is newer than it, and its default is what held then.
+        differing = [key for key, value in (usual | tuned_for).items() if key in wanted and wanted[key] != value]
+        differing += [key for key in tuned_for.keys() ^ wanted.keys() if key not in usual]
+        if not differing:
             return found
+        if folder is not None:
+            log.warning("%s was tuned for another %s.", path, ", ".join(differing))
     return None

@@ -66,16 +66,15 @@ class _Arena:
         return best
 
 
-def _largest(catalog: Catalog) -> Plan:
-    """The heaviest convolutional seed that fits each slot; the heaviest of any sort where there is none."""
+def _largest(catalog: Catalog, budget: int) -> Plan:
+    """The heaviest convolutional seed that fits each slot and what is left of the budget; else that of any sort."""
     plan = []
     for site, fits, sizes in zip(catalog.sites, catalog.fits, catalog.parameters.tolist(), strict=True):
-        options = [
-            (name.startswith("conv_"), size, name)
-            for name, ok, size in zip(catalog.names, fits, sizes, strict=True)
-            if ok
-        ]
-        plan += [PlannedSeed(site=site.name, blueprint=max(options)[2])] if options else []
+        offers = zip(catalog.names, fits, sizes, strict=True)
+        if options := [(name.startswith("conv_"), size, name) for name, ok, size in offers if ok and size <= budget]:
+            _, size, name = max(options)
+            plan.append(PlannedSeed(site=site.name, blueprint=name))
+            budget -= size
     return plan
 
 
@@ -85,12 +84,13 @@ def _compare(config: EvaluateConfig, arena: _Arena, checkpoints: Sequence[Path])
     policies = [env.controller(path) for path in checkpoints]
     fixed, heuristic = (find_tuned(config, control, config.tuned_dir) for control in ("fixed", "heuristic"))
     played = [arena.play(policy) for policy in policies]
+    largest = _largest(env.setup.catalog, int(env.setup.budget.min()))
     controls: dict[str, Callable[[], list[Played]]] = {
         "none": lambda: [arena.schedule([])],
         "random": lambda: [arena.play(env.controller("random"))[0]],
         "plateau": lambda: [arena.play(env.controller("plateau"))[0]],
         "heuristic": lambda: [arena.play(env.controller("heuristic"))[0]],
-        "largest": lambda: [arena.play(NoGrowth(), [_largest(env.setup.catalog)] * len(arena.instances))[0]],
+        "largest": lambda: [arena.play(NoGrowth(), [largest] * len(arena.instances))[0]],
         "static": lambda: [arena.play(NoGrowth(), plans)[0] for _, plans in played],
     }
     if heuristic and (rules := heuristic.rules):

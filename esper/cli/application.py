@@ -1,16 +1,22 @@
 """`esper.apply`: `esper.grow` for a configured task, with an ungrown twin to compare against."""
 
+import torch
+from rich.console import Console
+from rich.progress import Progress
+
 from esper.analysis.lives import timeline
-from esper.cli.api import grow_one
 from esper.common.files import write_json
 from esper.config.job import Job
 from esper.config.loading import build
 from esper.config.schema import ApplyConfig
+from esper.controllers.base import Controller
 from esper.controllers.simple import NoGrowth
 from esper.env.episodes import Episodes, Moment, play
 from esper.env.vector import GrowthEnv
 from esper.reporting.page import write_report
 from esper.reporting.run_folder import FORMAT
+from esper.user.result import Result
+from esper.user.validation import FALL_IN_LOSS
 
 
 def apply(config: ApplyConfig, job: Job) -> None:
@@ -26,6 +32,7 @@ def apply(config: ApplyConfig, job: Job) -> None:
         result.save(job.folder)  # first, since it works for any model
         grown, test_quality = finish(env.episodes)
         twin, ungrown = finish(play(env.start(env.episodes.instances), NoGrowth()))
+        result.ungrown, result.ungrown_loss = env.episodes.now.quality.item(), env.episodes.now.loss.item()
     write_json(
         job.folder / "summary.json", result.summary() | {"test_quality": test_quality, "ungrown_test_quality": ungrown}
     )
@@ -37,3 +44,49 @@ def apply(config: ApplyConfig, job: Job) -> None:
     print(result)
     print(f"Test {result.metric}: {test_quality:.2f}, against {ungrown:.2f} without growth")
     print(f"Files are in {job.folder}")
+
+
+def grow_one(env: GrowthEnv, controller: Controller, progress: bool) -> Result:
+    """Afterwards `env.episodes` still holds the episode."""
+    task = env.setup.task
+    episodes = env.start(env.instances("train", [0]))
+    entry, quality_before = episodes.measure_whole()
+    with Progress(console=Console(stderr=True), disable=not progress, transient=True) as bar:
+        row = bar.add_task("growing", total=episodes.length)
+
+        def on_step() -> None:
+            status = f"step {episodes.steps}/{episodes.length}  quality {episodes.now.quality[0]:.1f}"
+            status += f"  seeds {episodes.state.active.sum()}"
+            bar.update(row, advance=1, description=status)
+            if progress and not bar.console.is_terminal:
+                bar.console.print(status, highlight=False)
+
+        play(episodes, controller, on_step)
+
+    # Fossils were last probed long ago, so every contribution is measured afresh.
+    blended, plan = episodes.state.blended[0], episodes.plan(0)
+    contributions = torch.zeros(0)
+    if plan:
+        quality = episodes.measure_whole(probe=episodes.state.blended)[1][0]
+        contributions = (quality[0] - quality[1:])[blended]
+    costs = episodes.seed_parameters[0, blended]
+    return Result(
+        model=task.package(episodes.deliver(0)),
+        plan=plan,
+        seeds=[
+            seed.model_dump() | {"contribution": gain, "parameters": cost}
+            for seed, gain, cost in zip(plan, contributions.tolist(), costs.tolist(), strict=True)
+        ],
+        sites=env.setup.sites,
+        metric="accuracy" if task.objective.has_accuracy else FALL_IN_LOSS,
+        quality_before=quality_before[0, 0].item(),
+        quality=episodes.now.quality[0].item(),
+        loss_before=entry.loss[0, 0].item(),
+        loss=episodes.now.loss[0].item(),
+        host_params=int(episodes.host_parameters[0]),
+        added_params=int(episodes.added_parameters[0]),
+        rollbacks=int(Moment.stack(episodes.history, 1).rolled_back.sum()),
+        step=episodes.steps,
+        example=task.example_call(),
+        metadata=task.metadata(),
+    )

@@ -32,13 +32,13 @@ def seeded(*keys: int | str, device: torch.device = CPU) -> Iterator[None]:
 
 
 @contextmanager
-def seeded_everywhere(*keys: int | str) -> Iterator[None]:
+def seeded_everywhere(*keys: int | str, device: torch.device = CPU) -> Iterator[None]:
     """`seeded`, and the same for Python's and NumPy's global RNGs, around code that Esper did not write."""
     python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
     random.seed(derive_seed(*keys))
     np.random.seed(derive_seed(*keys) % 2**32)  # noqa: NPY002
     try:
-        with seeded(*keys):
+        with seeded(*keys, device=device):
             yield
     finally:
         random.setstate(python_state)

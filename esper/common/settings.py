@@ -74,7 +74,8 @@ def describe(error: ValidationError) -> str:
     """One line for each setting that is wrong."""
     lines = []
     for problem in error.errors():
-        key = ".".join(str(part) for part in problem["loc"])
+        # pydantic also names the member of a union that it tried, which is no part of the key.
+        key = ".".join(str(part) for part in problem["loc"] if str(part).replace("_", "").isalnum())
         if problem["type"] == "value_error":
             lines.append(str(problem["ctx"]["error"]))
         elif problem["type"] in ("extra_forbidden", "unexpected_keyword_argument"):

@@ -22,6 +22,7 @@ class DataConfig(Section):
     path: Annotated[Path, AfterValidator(Path.expanduser)] | None
     dataset: Target
     channels: Literal["first", "last", "none"] | None
+    labels: Literal["classes"] | None
 
 
 class TaskConfig(Section):
@@ -153,6 +154,15 @@ class RunConfig(GrowthConfig):
         ranks, groups = self.trainer.ranks, self.env.num_envs // self.env.group_size
         if groups % ranks:
             raise ValueError(f"{ranks} ranks cannot share {groups} groups of envs evenly; change env.num_envs")
+        return self
+
+    @model_validator(mode="after")
+    def _learns_to_the_end(self) -> Self:
+        if (annealed := self.ppo.anneal_rollouts) is not None and self.trainer.max_epochs > annealed:
+            raise ValueError(
+                f"the learning rate reaches 0 after ppo.anneal_rollouts={annealed}, so the rest of "
+                f"trainer.max_epochs={self.trainer.max_epochs} would learn nothing; raise the first to match"
+            )
         return self
 
 

@@ -1,18 +1,18 @@
 """Reading a policy from a checkpoint or a safetensors file. Neither can hold or name code."""
 
 import json
-import pickle
-import zipfile
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
 
+from esper.common.archives import read_archive
 from esper.common.errors import EsperError
 from esper.common.files import write_atomically
 from esper.common.randomness import seeded
 from esper.controllers.tamiyo import PolicySpec, Tamiyo
+from esper.growth.blueprints import BLUEPRINTS
 
 FORMAT = 1
 
@@ -22,20 +22,14 @@ def read_checkpoint(path: Path | str) -> dict[str, Any]:
     if not Path(path).is_file():
         raise EsperError(f"There is no checkpoint at {path}. A run keeps its own in checkpoints/last.ckpt.")
     try:
-        checkpoint = _read_safetensors(path) if Path(path).suffix == ".safetensors" else _read_archive(path)
-    except (zipfile.BadZipFile, pickle.UnpicklingError, safetensors.SafetensorError, RuntimeError, OSError):
+        checkpoint = _read_safetensors(path) if Path(path).suffix == ".safetensors" else read_archive(path)
+    except (safetensors.SafetensorError, OSError):
         checkpoint = None
     if not isinstance(checkpoint, dict) or "esper" not in checkpoint:
         raise EsperError(f"{path} is truncated, damaged, or not an Esper checkpoint.")
     if checkpoint["esper"]["format"] > FORMAT:
         raise EsperError(f"{path} has format {checkpoint['esper']['format']}, from a newer Esper. Upgrade to read it.")
     return checkpoint
-
-
-def _read_archive(path: Path | str) -> Any:
-    with zipfile.ZipFile(path) as archive:
-        intact = archive.testzip() is None  # torch does not check the archive's checksums
-    return torch.load(path, map_location="cpu", weights_only=True) if intact else None
 
 
 def _read_safetensors(path: Path | str) -> Any:
@@ -48,6 +42,11 @@ def load_policy(path: Path | str) -> Tamiyo:
     checkpoint = read_checkpoint(path)
     with seeded("load"):
         policy = Tamiyo(PolicySpec(**checkpoint["esper"]["policy"]))
+    if missing := [name for name in policy.spec.blueprints if name not in BLUEPRINTS]:
+        raise EsperError(
+            f"{path} was trained with blueprints that are not registered: {', '.join(missing)}. Import the module "
+            "that registers them; on the command line, pass the same imports=[...] as in training."
+        )
     policy.load_state_dict({name.removeprefix("policy."): value for name, value in _weights(checkpoint).items()})
     return policy
 

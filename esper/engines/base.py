@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from esper.growth.blends import Seed
 from esper.growth.catalog import Catalog
-from esper.growth.plan import graft
+from esper.growth.grafts import graft
 from esper.growth.reports import Report, Seeds, Training, Validation
 from esper.tasks.base import Instance, Split, Task
 
@@ -79,7 +79,7 @@ class LocalEngine(ABC):
         host = self._copy_host(env).eval()
         for slot, site in enumerate(self.catalog.sites):
             if (alpha := seeds.alpha[env, slot].item()) > 0:
-                graft(host, site.name, self._copy_seed(seeds, env, slot), alpha)
+                graft(host, site, self._copy_seed(seeds, env, slot), alpha)
         return host
 
     def close(self) -> None:

@@ -25,7 +25,7 @@ from esper.growth.reports import Seeds, Training
 from esper.growth.sensors import Tap
 from esper.lifecycle.actions import CHOICES
 from esper.tasks.base import Instance, Split, Task
-from esper.tasks.objectives import Batch
+from esper.user.batches import Batch
 
 
 class FusedEngine(LocalEngine):

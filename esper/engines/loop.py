@@ -79,7 +79,7 @@ class LoopEngine(LocalEngine):
                     examples[env] += objective.batch_size(batch)
                     for column, muted in [(0, None), *((1 + slot, slot) for slot in probed)]:
                         with grower.muting(muted):
-                            totals[env, column] += objective.totals(objective.forward(grower.host, batch), batch[1])
+                            totals[env, column] += objective.totals(grower.host, batch)
         return totals, examples
 
     def _autocast(self) -> AbstractContextManager[Any]:

@@ -26,7 +26,7 @@ class Setup:
         hosts, batch = ([task.build_host(instance).eval() for instance in task.architectures()], task.example_batch())
         self.host_parameters = torch.tensor([count_parameters(host) for host in hosts])
         with seeded("flops", device=task.device), torch.enable_grad():  # inference fast paths go uncounted
-            flops = [count_flops(lambda host=host: task.objective.forward(host, batch)) for host in hosts]  # type: ignore[misc]
+            flops = [count_flops(lambda host=host: task.objective(host, batch)) for host in hosts]  # type: ignore[misc]
         self.host_flops = (torch.tensor(flops, dtype=torch.float64) / task.objective.batch_size(batch)).clamp(min=1)
         self.budget = budget_of(self.host_parameters, config.env.param_budget)
 

@@ -8,9 +8,14 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from esper.common.settings import BlendName
 from esper.growth.blueprints import Blueprint
 from esper.growth.layers import ChannelAffine
 from esper.growth.sites import Site
+
+
+def blended(features: Tensor, change: Tensor, alpha: float) -> Tensor:
+    return features.add(change, alpha=alpha)
 
 
 class Blend(nn.Module):
@@ -47,8 +52,9 @@ BLENDS: dict[str, type[Blend]] = {"add": Add, "multiply": Multiply, "gate": Gate
 class Seed(nn.Module):
     """Maps the host's features to their change at alpha 1."""
 
-    def __init__(self, site: Site, blueprint: Blueprint, blend: str) -> None:
+    def __init__(self, site: Site, blueprint: Blueprint, blend: BlendName) -> None:
         super().__init__()
+        self.blueprint, self.blend_name = blueprint.name, blend
         self.body = blueprint.build(site)
         self.blend = BLENDS[blend](site)
 

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from esper.common.errors import EsperError, unknown
+from esper.growth.grafts import is_leaf, own_modules
 from esper.growth.graph import Graph
 from esper.growth.hosts import requiring_grad, undisturbed
-from esper.growth.plan import is_leaf, own_modules
 from esper.growth.sites import Kind, Site, features_of, with_features
 
 _CHANNEL_NORMS = (

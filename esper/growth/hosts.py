@@ -27,10 +27,23 @@ def unwrapped(model: nn.Module) -> nn.Module:
             return model
 
 
-def copy_of(model: nn.Module) -> nn.Module:
+def device_of(host: nn.Module) -> torch.device:
+    return next(host.parameters()).device
+
+
+def usable_device(name: str | torch.device, setting: str) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:  # a build of torch without CUDA asserts
+        raise EsperError(f"{setting}={name} cannot be used: {str(error).splitlines()[0].partition('. ')[0]}") from None
+
+
+def copy_of(model: nn.Module, share: Collection[str] = ()) -> nn.Module:
+    """The parameters named in `share` are not copied."""
     # `deepcopy` refuses a tensor with a history, such as a kept loss or the weight that `weight_norm` computes.
     held = [value for module in model.modules() for name, value in vars(module).items() if not name.startswith("__")]
     memo = {id(tensor): tensor.detach().clone() for tensor in tensors_in(held) if not tensor.is_leaf}
+    memo |= {id(parameter): parameter for name, parameter in model.named_parameters() if name in share}
     try:
         return copy.deepcopy(model, memo)
     except (RuntimeError, TypeError) as error:

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from esper.growth.blends import blended
+
 # The share of an isolated seed's input gradient that reaches the host.
 LEAK = {"full": 0.0, "partial": 0.1, "none": 1.0}
 
@@ -62,7 +64,7 @@ def grow_alone(
     """One host's grown features, and its seed's change."""
     if alpha > 0:
         change = seed(features)
-        return features.add(change, alpha=alpha), change
+        return blended(features, change, alpha), change
     only = torch.zeros(1, dtype=torch.long, device=features.device)
     change = seed(shield(features[None], only, leak).squeeze(0))
     return features + release(change[None], change.new_zeros(()), only, penalty).squeeze(0), change

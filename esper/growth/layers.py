@@ -67,8 +67,12 @@ class PositionMixer(nn.Module):
         self.mix = nn.Sequential(nn.Linear(count, hidden), activation(), zeroed(nn.Linear(hidden, count)))
 
     def forward(self, features: Tensor) -> Tensor:
-        if features.shape[2:] != self.positions:  # a host that takes any input size must go on doing so
-            return F.interpolate(self(F.interpolate(features, self.positions)), features.shape[2:])
+        # A host that takes any input size must go on doing so, and an export cannot branch on the size.
+        if torch.compiler.is_exporting() or features.shape[2:] != self.positions:
+            return F.interpolate(self._mix(F.interpolate(features, self.positions)), features.shape[2:])
+        return self._mix(features)
+
+    def _mix(self, features: Tensor) -> Tensor:
         return self.mix(features.flatten(2)).view_as(features)
 
 

@@ -5,31 +5,63 @@ that the probe cannot show to be safe is treated as unsafe.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from esper.growth.sites import Kind, Mixing, Site, features_of, with_features
+from esper.common.trees import tensors_in
+from esper.growth.calls import LABEL_KEYS, Signature, parameters_of
+from esper.growth.discovery import Trace
+from esper.growth.hosts import undisturbed
+from esper.growth.sites import Kind, Mixing, Site, features_of, splice
 
 Forward = Callable[[Tensor], Any]  # runs the host on a replacement for its only input
 
 
-def probe_mixing(
-    host: nn.Module, forward: Forward, inputs: Tensor, sites: Sequence[Site], deepest: Site
-) -> list[Mixing]:
-    """`host` must be a throwaway copy.
+def with_mixing(host: nn.Module, call: Signature | None, trace: Trace, sites: list[Site]) -> list[Site]:
+    """The sites, with what a seed may read at each. The host is left as it was."""
+    positional = [site for site in trace.usable() if math.prod(site.positions) > 1]
+    # A second input may be a mask or a length, whose effect a few examples need not show.
+    if call is None or len(tensors := tensors_in((call.args, call.kwargs))) != 1 or not positional:
+        return sites
 
-    `deepest` is the last module that still has several positions: if any of the host looks ahead, it does.
-    """
+    def forward(replacement: Tensor) -> Any:
+        return call.mapped(lambda _: replacement).on(host)
+
+    # Nor can the probe see what an input does that this call leaves out, such as a cache or a mask.
+    unused = [*parameters_of(host.get_submodule(call.module))][len(call.args) :]
+    unused = [name for name in unused if name not in call.kwargs and name not in LABEL_KEYS]
+    if any("mask" in name or "len" in name for name in unused) or (unused and not tensors[0].is_floating_point()):
+        return sites
+    with undisturbed(host), _without_zeroed_branches(host):
+        verdicts = _probe(host, forward, tensors[0], sites, positional[-1])
+    verdicts = [Mixing.NONE if unused and verdict is Mixing.CAUSAL else verdict for verdict in verdicts]
+    return [replace(site, mixing=verdict) for site, verdict in zip(sites, verdicts, strict=True)]
+
+
+@contextmanager
+def _without_zeroed_branches(host: nn.Module) -> Iterator[None]:
+    """A branch that starts at zero would hide how far the host reaches."""
+    zeroed = [weights.detach() for weights in host.parameters() if weights.is_floating_point() and not weights.any()]
+    try:
+        for weights in zeroed:
+            weights.normal_(std=0.1)
+        yield
+    finally:
+        for weights in zeroed:
+            weights.zero_()
+
+
+def _probe(host: nn.Module, forward: Forward, inputs: Tensor, sites: Sequence[Site], deepest: Site) -> list[Mixing]:
+    """`deepest` is the last module that still has several positions: if any of the host looks ahead, it does."""
     probe = _Probe(host.eval(), forward)
     axes = [axis for axis in range(1, inputs.ndim) if inputs.shape[axis] >= 4]
     try:
         with torch.no_grad():
-            for weights in host.parameters():
-                if not weights.any():  # a branch that starts at zero would hide how far the host reaches
-                    weights.normal_(std=0.1)
             free = bool(axes) and all(probe.sees_ahead(inputs[:2], axis, deepest) for axis in axes)
             # Under a causal seed, padding at the end is harmless: nothing real comes after it.
             padded = {end: _padded(host, inputs, axes, end) for end in ((False, True) if free else (False,))}
@@ -40,7 +72,7 @@ def probe_mixing(
                 safe = verdict is not Mixing.NONE and all(probe.is_heard(x, site, end) for end, x in padded.items())
                 verdicts.append(verdict if safe else Mixing.NONE)
             return verdicts
-    except (RuntimeError, ValueError, IndexError, AssertionError):  # the host refuses the probe's inputs
+    except (RuntimeError, ValueError, IndexError, TypeError, AssertionError):  # the host refuses the probe's inputs
         return [Mixing.NONE] * len(sites)
 
 
@@ -54,11 +86,13 @@ class _Probe:
         """The site's features, and the host's output once they have been changed."""
         seen = []
 
-        def hook(module: nn.Module, arguments: Any, output: Any) -> Any:
-            seen.append(features_of(output))
-            return with_features(output, change(seen[0]))
+        def grow(features: Tensor) -> Tensor:
+            seen.append(features)
+            return change(features)
 
-        with self.host.get_submodule(site.name).register_forward_hook(hook):
+        with ExitStack() as stack:
+            for handle in splice(self.host, site, grow):
+                stack.enter_context(handle)
             output = features_of(self.forward(inputs))
         if len(seen[0]) != len(inputs):
             raise ValueError("the site's first axis is not the batch")

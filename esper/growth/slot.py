@@ -36,6 +36,7 @@ class Slot:
         self.host, self.site, self.settings, self.current = host, site, settings, current
         self.seed: Seed | None = None
         self.blueprint, self.alpha, self.lr_scale = -1, 0.0, 0.0
+        self.parameters: list[nn.Parameter] = []
         self.tap: Tap | None = None
         self.accumulated = 1  # the most backward passes that one update has had
         self.backward_passes = 0  # since the last update

@@ -1,5 +1,6 @@
 """Plotly figures, as plain dicts. Plotly reads some HTML in labels, so users' text is escaped on its way in."""
 
+import math
 from html import escape
 from itertools import groupby
 from typing import Any
@@ -22,6 +23,9 @@ _DASHES = ("solid", "dash", "dot", "dashdot")
 
 
 def _figure(title: str, data: list[Any], **layout: Any) -> Figure:
+    for line in data:  # JSON has no NaN, and Plotly draws a gap for null
+        if "y" in line:
+            line["y"] = [None if isinstance(y, float) and not math.isfinite(y) else y for y in line["y"]]
     margin = {"l": 55, "r": 15, "t": 40, "b": 45}
     return {
         "data": data,
@@ -84,6 +88,7 @@ def timeline(episode: dict[str, Any]) -> Figure:
         {"x": steps, "y": episode["quality"], "name": "grown", "line": {"color": "#1b7837", "width": 2.5}},
         {"x": steps, "y": episode["twin"], "name": "ungrown twin", "line": {"color": "#888", "dash": "dash"}},
     ]
+    data = [line for line in data if any(value is not None for value in line["y"])]
     data += [
         {
             "x": [None],
@@ -96,7 +101,7 @@ def timeline(episode: dict[str, Any]) -> Figure:
     ]
     lane, shapes, notes = 0.45 / len(slots), [], []
     layout = {
-        "yaxis": _axis("validation quality", domain=[0.5, 1]),
+        "yaxis": _axis(f"validation {episode.get('metric', 'quality')}", domain=[0.5, 1]),
         "xaxis": _axis("step", anchor=f"y{len(slots) + 1}"),
     }
     for index, slot in enumerate(slots):
@@ -131,6 +136,17 @@ def timeline(episode: dict[str, Any]) -> Figure:
                 place = {"x": span[0] - 1, "y": 0.8, "yref": axis, "xanchor": "left", "showarrow": False}
                 notes.append({"text": escape(slot["blueprint"][span[0]]), **place})
     return _figure("Growth timeline", data, height=340 + 70 * len(slots), shapes=shapes, annotations=notes, **layout)
+
+
+def losses(curves: dict[str, list[float | None]]) -> Figure:
+    """One growth's learning curves, against its twin's."""
+    lines = [
+        {"y": curves[prefix + key], "name": f"{run}, {data}", "line": {"color": colour, "dash": dash}}
+        for run, prefix, colour in (("grown", "", "#1b7837"), ("ungrown twin", "ungrown_", "#888"))
+        for data, key, dash in (("validation", "loss", "solid"), ("training", "train_loss", "dot"))
+        if any(value is not None for value in curves[prefix + key])
+    ]
+    return _figure("Learning curves", lines, xaxis=_axis("step"), yaxis=_axis("loss"), showlegend=True)
 
 
 def leads(evaluation: dict[str, Any]) -> Figure:

@@ -10,11 +10,14 @@ from plotly.offline import get_plotlyjs
 from esper.common.files import write_atomically
 from esper.reporting import charts
 from esper.reporting.metrics import METRICS, SECTIONS
-from esper.reporting.run_folder import find_runs
+from esper.reporting.run_folder import RunFolder, find_runs
 
 
 def write_report(folders: Sequence[Path], path: Path) -> None:
-    found = find_runs(folders)
+    write_page(find_runs(folders), path)
+
+
+def write_page(found: Sequence[RunFolder], path: Path) -> None:
     keys = dict.fromkeys(key for run in found for key in run.overrides)
     differing = [key for key in keys if len({run.overrides.get(key) for run in found}) > 1]
     runs = {}

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from esper.common.randomness import generator
 from esper.config.schema import GrowthConfig
-from esper.growth.export import Signature
+from esper.growth.calls import Signature
 from esper.tasks.base import Arrays, IndexedTask, Instance, Splits
 from esper.tasks.hosts import mlp, pooled_cnn
-from esper.tasks.objectives import Batch
+from esper.user.batches import Batch
 
 MAX_HELD_OUT = 2000
 

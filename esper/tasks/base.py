@@ -5,7 +5,6 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from importlib import import_module
 from typing import Any, Literal, Protocol
 
@@ -14,13 +13,16 @@ from hydra.utils import get_object
 from torch import Tensor, nn
 
 from esper.common.errors import EsperError
-from esper.common.randomness import derive_seed, generator, seeded
+from esper.common.randomness import derive_seed, seeded
 from esper.config.loading import build
 from esper.config.schema import GrowthConfig
+from esper.growth.calls import Signature
 from esper.growth.discovery import Trace
-from esper.growth.export import Signature
+from esper.growth.hosts import usable_device
 from esper.growth.sites import Mixing, Site
-from esper.tasks.objectives import Batch, Classification, Objective
+from esper.tasks.objectives import Classification, Objective
+from esper.user.batches import Batch
+from esper.user.data import step_indices
 
 # Policies learn on "train" instances, settings are chosen on "validation" ones, "held_out" ones only report.
 Pool = Literal["train", "validation", "held_out"]
@@ -39,7 +41,6 @@ class Instance:
 class Task(ABC):
     objective: Objective = Classification()
     mixing = Mixing.FREE  # known for a host that Esper builds
-    final_splits: tuple[Split, ...] = ("validation", "test")
 
     def __init__(self, config: GrowthConfig) -> None:
         self.config = config
@@ -158,13 +159,9 @@ class IndexedTask(Task):
         return len(self.splits(self.architectures()[0]).train)
 
     def train_batches(self, instance: Instance, step: int) -> Iterator[Batch]:
-        # One stream of reshuffled passes, cut into whole batches: no batch is ever short.
-        train, size = self.splits(instance).train, self.config.env.batch_size
-        count = size * (self.config.env.batches_per_step or math.ceil(self.full_pass() / size))
-        first, offset = divmod(step * count, len(train))
-        passes = range(first, first + math.ceil((offset + count) / len(train)))
-        order = torch.cat([_shuffled(instance.seed, number, len(train)) for number in passes])
-        return map(train.take, order[offset : offset + count].to(self.device).split(size))
+        train, size = self.splits(instance).train, min(self.config.env.batch_size, self.full_pass())
+        batches = self.config.env.batches_per_step or math.ceil(self.full_pass() / size)
+        return map(train.take, step_indices(instance.seed, step, len(train), batches, size).to(self.device))
 
     def eval_batches(self, instance: Instance, split: Split) -> Iterator[Batch]:
         splits = self.splits(instance)
@@ -174,16 +171,8 @@ class IndexedTask(Task):
         return map(examples.take, indices.split(self.eval_batch_size or self.config.env.batch_size))
 
 
-@lru_cache(maxsize=2)
-def _shuffled(seed: int, number: int, size: int) -> Tensor:
-    return torch.randperm(size, generator=generator(seed, "order", number))
-
-
 def load_task(config: GrowthConfig) -> Task:
-    try:
-        torch.empty(0, device=config.env.device)
-    except (RuntimeError, AssertionError) as error:  # a build of torch without CUDA asserts
-        raise EsperError(f"env.device={config.env.device} cannot be used: {str(error).splitlines()[0]}") from None
+    usable_device(config.env.device, "env.device")
     for module in config.imports:
         try:
             import_module(module)

@@ -8,20 +8,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from esper.common.errors import EsperError
 from esper.common.randomness import generator
 from esper.config.loading import build
 from esper.config.schema import GrowthConfig
-from esper.growth.plan import growable_copy
 from esper.tasks.arrays import MAX_HELD_OUT, ArrayTask
 from esper.tasks.base import Arrays, Task
 from esper.tasks.user import UserTask
-from esper.tasks.user_data import Columns, Rows, open_source
+from esper.user.data import Columns, Rows, open_source
 
 MIN_EXAMPLES = 12
 MAX_CHANNELS = 4  # an axis this short is taken for the channels
+_FEW_CLASSES = 20
 _CHANNEL_AXIS = {"first": 1, "last": -1, "none": None}
 
 
@@ -37,12 +37,7 @@ def load(config: GrowthConfig) -> Task:
     source = open_source(examples, str(data.path or "task.data.dataset"), config.env.batch_size)
     if not isinstance(source, Columns | Rows):
         raise EsperError("task.data.dataset must have a length and be indexable. `esper.grow` takes streams.")
-    rows = dict(zip(("train", "validation", "test"), _split(len(source)), strict=True))
-    return UserTask(config, partial(_build_host, config), dict.fromkeys(rows, source), rows=rows)
-
-
-def _build_host(config: GrowthConfig) -> nn.Module:
-    return growable_copy(build("task.host", config.task.host))
+    return UserTask(config, partial(build, "task.host", config.task.host), source, _split(len(source)))
 
 
 def read_npz(path: Path) -> tuple[np.ndarray, np.ndarray]:
@@ -92,12 +87,14 @@ def _fit_a_host(config: GrowthConfig, x: np.ndarray, y: np.ndarray) -> ArrayTask
     parts = _split(len(x))
     source = open_source(x, "x", config.env.batch_size)
     assert isinstance(source, Columns)
-    inputs: Tensor = source.tree
+    inputs = source.tree
+    if not isinstance(inputs, Tensor):
+        raise EsperError("x holds text, which a model cannot take. Encode it as numbers.")
     if inputs.is_floating_point() and not (finite := inputs.reshape(len(x), -1).isfinite().all(1)).all():
         raise EsperError(
             f"x holds NaN or infinity, first in row {int(finite.logical_not().nonzero()[0])}. Drop or fill it."
         )
-    labels, codes = _encode_labels(y)
+    labels, codes = _encode_labels(y, config.task.data.labels)
     channel_axis = _find_channels(x.shape, config.task.data.channels)
 
     # Rows are put in an order, and classes numbered, by the inputs' content. So neither the order of the
@@ -111,7 +108,7 @@ def _fit_a_host(config: GrowthConfig, x: np.ndarray, y: np.ndarray) -> ArrayTask
     return ArrayTask(config, [data[order[rows]] for rows in parts], channel_axis, labels, columns)
 
 
-def _encode_labels(y: np.ndarray) -> tuple[list[Any], Tensor]:
+def _encode_labels(y: np.ndarray, kind: str | None) -> tuple[list[Any], Tensor]:
     """The sorted labels, and each row's index among them."""
     if y.size != len(y):
         raise EsperError(f"y has shape {y.shape}, but must hold one label a row. If it is one-hot, save y.argmax(1).")
@@ -125,6 +122,14 @@ def _encode_labels(y: np.ndarray) -> tuple[list[Any], Tensor]:
     labels, codes = np.unique(y if y.dtype.kind in "biu" else y.astype(str), return_inverse=True)
     if not 2 <= len(labels) <= len(y) // 2:
         raise EsperError(f"y has {len(labels)} distinct labels in {len(y)} rows, which is not a set of classes.")
+    if kind is None and y.dtype.kind in "iu" and len(labels) > _FEW_CLASSES:
+        # Many classes are numbered one after another, and each has some rows; a quantity has gaps or a thin tail.
+        numbered = labels[0] in (0, 1) and labels[-1] - labels[0] == len(labels) - 1
+        if not numbered or np.bincount(codes).min() < 5:
+            raise EsperError(
+                f"y has {len(labels)} distinct whole numbers, from {labels[0]} to {labels[-1]}, in {len(y)} rows. If "
+                "they are classes, set task.data.labels=classes. If they are a quantity, use `esper.grow` with a loss."
+            )
     return labels.tolist(), torch.from_numpy(codes)
 
 

@@ -1,35 +1,28 @@
 """How a host is run on a batch and judged."""
 
 from abc import ABC, abstractmethod
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-Batch = tuple[Any, Any]  # inputs and targets
-IGNORED = -100  # torch's label for a position that is not scored
+from esper.user.averaging import size_of
+from esper.user.batches import IGNORED, Batch
 
 
 class Objective(ABC):
     has_accuracy = False
 
-    def forward(self, host: nn.Module, batch: Batch) -> Any:
-        return host(batch[0])
+    @abstractmethod
+    def __call__(self, host: nn.Module, batch: Batch) -> Tensor:
+        """The mean loss over the batch."""
 
     @abstractmethod
-    def loss(self, output: Any, targets: Any) -> Tensor:
-        """The mean over the batch."""
-
-    @abstractmethod
-    def totals(self, output: Any, targets: Any) -> Tensor:
+    def totals(self, host: nn.Module, batch: Batch) -> Tensor:
         """The summed loss, the number of right answers, and the number of answers."""
 
-    @abstractmethod
-    def batch_size(self, batch: Batch) -> int: ...
-
-    def __call__(self, host: nn.Module, batch: Batch) -> Tensor:
-        return self.loss(self.forward(host, batch), batch[1])
+    def batch_size(self, batch: Batch) -> int:
+        return size_of(batch)
 
 
 class Classification(Objective):
@@ -37,11 +30,11 @@ class Classification(Objective):
 
     has_accuracy = True
 
-    def loss(self, output: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(output.flatten(0, -2).float(), targets.flatten())
+    def __call__(self, host: nn.Module, batch: Batch) -> Tensor:
+        return F.cross_entropy(host(batch[0]).flatten(0, -2).float(), batch[1].flatten())
 
-    def totals(self, output: Tensor, targets: Tensor) -> Tensor:
-        logits, labels = output.flatten(0, -2).float(), targets.flatten()
+    def totals(self, host: nn.Module, batch: Batch) -> Tensor:
+        logits, labels = host(batch[0]).flatten(0, -2).float(), batch[1].flatten()
         summed = F.cross_entropy(logits, labels, reduction="sum")
         return torch.stack([summed, (logits.max(-1).indices == labels).sum(), (labels != IGNORED).sum()])
 

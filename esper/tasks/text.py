@@ -10,7 +10,7 @@ from esper.config.schema import GrowthConfig
 from esper.growth.sites import Mixing
 from esper.tasks.base import IndexedTask, Instance, Splits
 from esper.tasks.hosts import CausalTransformer
-from esper.tasks.objectives import Batch
+from esper.user.batches import Batch
 
 CONTEXT = 64
 MIN_WINDOWS, MAX_HELD_OUT = 20, 1000

@@ -1,26 +1,27 @@
-"""A task made of a user's own model and data."""
+"""A task made of a user's own host and data."""
 
-import math
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
-from itertools import islice
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from esper.common.errors import EsperError
-from esper.common.randomness import generator, seeded
-from esper.common.trees import tensors_in, tree_map_only
+from esper.common.randomness import seeded
 from esper.config.schema import GrowthConfig
+from esper.growth.calls import Signature
 from esper.growth.discovery import Trace
-from esper.growth.export import Signature
-from esper.growth.mixing import probe_mixing
+from esper.growth.mixing import with_mixing
 from esper.growth.sites import Site
-from esper.tasks.base import IndexedTask, Instance, Split, Splits
-from esper.tasks.objectives import Batch
-from esper.tasks.user_data import Columns, Rows, Source, fair_sample, first_batch, unsorted
-from esper.tasks.user_objective import BatchReader, Loss, signature_of
+from esper.tasks.base import IndexedTask, Instance, Splits
+from esper.tasks.objectives import Classification, Objective
+from esper.user.averaging import size_of, totals, watch
+from esper.user.batches import IGNORED, Batch, signature_of
+from esper.user.data import Columns, Rows, first_batch
+from esper.user.feeds import ValidationFeed, checking
+from esper.user.grower import check_model
+from esper.user.objective import CrossEntropy, understand
 
 
 @dataclass
@@ -29,7 +30,7 @@ class Selection:
 
     source: Columns | Rows
     rows: Tensor
-    read: Callable[[Any], Batch]
+    read: Callable[[object], Batch]
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -38,90 +39,67 @@ class Selection:
         return self.read(self.source.take(self.rows[indices.cpu()]))
 
 
+@dataclass
+class _Inferred(Objective):
+    loss: Callable[[nn.Module, Batch], Tensor]
+    has_accuracy: bool
+
+    def __call__(self, host: nn.Module, batch: Batch) -> Tensor:
+        loss, labels = self.loss(host, batch), batch[1]
+        # The mean over no labels is NaN, which the governor would take for a divergence.
+        return loss.where((labels != IGNORED).any(), 0) if isinstance(labels, Tensor) else loss
+
+    def totals(self, host: nn.Module, batch: Batch) -> Tensor:
+        loss, reduction = watch(partial(self.loss, host, batch), size_of(batch))
+        summed, weight, hits, _ = totals(loss, reduction, size_of(batch))
+        return torch.tensor([summed, hits, weight], device=loss.device)
+
+
 class UserTask(IndexedTask):
-    """Arrays and Datasets are read by index, as in any task. Loaders are streamed, and serve a single env."""
-
     def __init__(
-        self,
-        config: GrowthConfig,
-        make_host: Callable[[], nn.Module],
-        sources: dict[str, Source],
-        loss: Loss | None = None,
-        rows: dict[str, Tensor] | None = None,
+        self, config: GrowthConfig, make_host: Callable[[], nn.Module], source: Columns | Rows, rows: Sequence[Tensor]
     ) -> None:
-        """`sources` has "train", "validation" and perhaps "test"; `rows` limits each to some of its rows."""
+        """`rows` are those of training, validation and test."""
         super().__init__(config)
-        self._make_host = make_host
-        self.final_splits = ("validation", "test") if "test" in sources else ("validation",)
-        host = self.build_host(Instance(0))
-        if next(host.parameters(), None) is None:
-            raise EsperError("The model has no parameters, and so no usable site.")
+        self._lazy_input: Signature | None = None
+        self._make_host, size = make_host, config.env.batch_size
+        check_model(host := self.build_host(Instance(0)))
+        is_lazy = any(map(nn.parameter.is_lazy, host.parameters()))
         with seeded("first batch", device=self.device):
-            examples = {name: first_batch(source, name, config.env.batch_size) for name, source in sources.items()}
-            self._read = BatchReader(host, examples["train"], loss)
-        self.objective = self._read.objective
-        self._example = self._read(examples["validation"])
-
-        self._indexed: dict[str, Selection] = {}
-        self._streams: dict[str, Iterable[Any]] = {}
-        for name, source in sources.items():
-            if isinstance(source, Columns):
-                self._read.check_whole(source.tree)
-            if isinstance(source, Columns | Rows):
-                order = rows[name] if rows else torch.randperm(len(source), generator=generator("rows", name))
-                self._indexed[name] = Selection(source, order, self._read)
-            else:
-                self._streams[name] = unsorted(source, examples[name]) if name == "train" else source
-        if "validation" in self._streams:
-            with seeded("monitor"):
-                self._streams["monitor"] = fair_sample(sources["validation"], config.env.validation_examples)
-        self._endless: Iterator[Batch] | None = None
+            example = first_batch(source, "the data", size)
+            reader, loss = understand(host, example, None, lambda: ValidationFeed(source, lambda batch: batch, size))
+            inputs, targets = batch = reader(example)
+            with torch.no_grad():
+                self.objective = _Inferred(loss, watch(partial(loss, host.eval(), batch), size)[1].hits is not None)
+                # Only this kind can be fused.
+                plain = (
+                    isinstance(loss, CrossEntropy)
+                    and not any(loss.probabilities.values())
+                    and isinstance(inputs, Tensor)
+                )
+                scored = isinstance(targets, Tensor) and targets.ndim == 1 and not targets.is_floating_point()
+                if plain and scored and isinstance(host(inputs), Tensor):
+                    self.objective = Classification()
+        self._lazy_input = signature_of(inputs) if is_lazy else None
+        self._labels = reader.labels
+        read = checking(reader, source)
+        self._splits = Splits(*(Selection(source, part, read) for part in rows))
 
     def new_host(self, instance: Instance) -> nn.Module:
-        return self._make_host()
+        host = self._make_host()
+        if self._lazy_input is not None:
+            with torch.no_grad():
+                self._lazy_input.on(host.to(self.device).eval())
+        return host
 
     def splits(self, instance: Instance) -> Splits:
-        return Splits(*(self._indexed.get(name) for name in ("train", "validation", "test")))  # type: ignore[arg-type]
-
-    def train_batches(self, instance: Instance, step: int) -> Iterator[Batch]:
-        if "train" in self._indexed:
-            return super().train_batches(instance, step)
-        if self.config.env.batches_per_step is None:
-            return self._one_pass()
-        self._endless = self._endless or (batch for _ in iter(int, 1) for batch in self._one_pass())
-        return islice(self._endless, self.config.env.batches_per_step)
-
-    def _one_pass(self) -> Iterator[Batch]:
-        largest = 0
-        for batch in map(self._read, self._streams["train"]):
-            size = self.objective.batch_size(batch)
-            largest = max(largest, size)
-            if size > 1 or largest == 1:  # a leftover batch of one would break BatchNorm
-                yield batch
-        if not largest:
-            raise EsperError("`train` came up empty on a later pass. It must be readable again and again.")
-
-    def eval_batches(self, instance: Instance, split: Split) -> Iterator[Batch]:
-        if split in self._streams:
-            return map(self._read, self._streams[split])
-        return super().eval_batches(instance, split)
-
-    def example_batch(self) -> Batch:
-        return self._example
+        return self._splits
 
     def example_call(self) -> Signature:
-        return signature_of(self._example[0])
+        return signature_of(self.example_batch()[0])
+
+    def metadata(self) -> dict[str, Any]:
+        return {"labels": list(self._labels)} if self._labels else {}
 
     def with_mixing(self, host: nn.Module, trace: Trace, sites: list[Site]) -> list[Site]:
-        inputs = self._example[0]
-        tensors = tensors_in(inputs)
-        positional = [site for site in trace.usable() if math.prod(site.positions) > 1]
-        # A second input may be a mask or a length, whose effect these few examples need not show.
-        if len(tensors) != 1 or not positional:
-            return sites
-
-        def forward(replacement: Tensor) -> Any:
-            return self.objective.forward(host, (tree_map_only(Tensor, lambda _: replacement, inputs), None))
-
-        verdicts = probe_mixing(host, forward, tensors[0], sites, positional[-1])
-        return [replace(site, mixing=verdict) for site, verdict in zip(sites, verdicts, strict=True)]
+        return with_mixing(host, self.example_call(), trace, sites)

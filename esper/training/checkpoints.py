@@ -1,13 +1,11 @@
 """The checkpoint format: tensors and plain containers only, written atomically."""
 
-import io
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.pytorch.plugins.io import CheckpointIO
 
-from esper.common.files import write_atomically
+from esper.common.archives import write_archive
 from esper.config.schema import RunConfig
 from esper.config.stored import inert
 from esper.controllers.policy_files import FORMAT, read_checkpoint
@@ -22,9 +20,7 @@ class AtomicCheckpointIO(CheckpointIO):
     """Lightning's own writes through the system's temp folder, which is not atomic across file systems."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Path | str, storage_options: Any = None) -> None:
-        buffer = io.BytesIO()
-        torch.save(checkpoint, buffer)
-        write_atomically(Path(path), buffer.getvalue())
+        write_archive(Path(path), checkpoint)
 
     def load_checkpoint(self, path: Path | str, map_location: Any = None, weights_only: Any = None) -> dict[str, Any]:
         return read_checkpoint(path)

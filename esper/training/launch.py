@@ -20,8 +20,8 @@ from esper.controllers.policy_files import read_checkpoint
 from esper.engines.choice import usable_cores
 from esper.training.fit import run_rank
 
-# What may change when a run resumes: none of it affects what is learned.
-_FREE = ("trainer.max_epochs", "logger", "summary_instances", "env.workers", "policy.greedy")
+# What may change when a run resumes: its length, and what does not affect learning.
+_FREE = ("trainer.max_epochs", "ppo.anneal_rollouts", "logger", "summary_instances", "env.workers", "policy.greedy")
 
 
 def run(config: RunConfig, job: Job) -> float:

@@ -1,36 +1,38 @@
 """A user's data, as arrays, a Dataset or a DataLoader, behind one interface."""
 
-import logging
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSampler, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
 
 from esper.common.errors import EsperError
 from esper.common.randomness import generator
-from esper.common.trees import tensors_in, tree_map
-from esper.tasks.user_objective import LABEL_KEYS
-
-log = logging.getLogger(__name__)
+from esper.common.trees import tree_leaves, tree_map
+from esper.user.loaders import one_pass
 
 
 @dataclass
 class Columns:
-    """Tensors of one length, in any tuple or dict."""
+    """Tensors, or arrays of strings, of one length, in any tuple or dict."""
 
     tree: Any
 
     def __len__(self) -> int:
-        return len(tensors_in(self.tree)[0])
+        return len(tree_leaves(self.tree)[0])
 
     def take(self, indices: Tensor) -> Any:
+        def rows(column: Any) -> Any:
+            return column[indices.to(column.device)] if isinstance(column, Tensor) else column[indices.numpy()].tolist()
+
         if type(self.tree) is tuple and all(isinstance(column, Tensor) for column in self.tree):
-            return tuple(column[indices.to(column.device)] for column in self.tree)
-        return tree_map(lambda column: column[indices.to(column.device)], self.tree)
+            return tuple(map(rows, self.tree))
+        return tree_map(rows, self.tree)
 
 
 @dataclass
@@ -64,7 +66,7 @@ def open_source(data: Any, name: str, batch_size: int) -> Source:
         data = tuple(data)
     if isinstance(data, tuple | Mapping | Tensor | np.ndarray):
         source = Columns(_as_tensors(data, name))
-        lengths = sorted({len(column) for column in tensors_in(source.tree)})
+        lengths = sorted({len(column) for column in tree_leaves(source.tree)})
         if len(lengths) != 1:
             raise EsperError(f"The arrays in `{name}` have different lengths: {lengths}.")
     elif isinstance(data, IterableDataset):
@@ -88,6 +90,8 @@ def _as_tensors(data: Any, name: str) -> Any:
     if isinstance(data, Tensor):
         return data.detach().long() if data.dtype in (torch.uint16, torch.uint32, torch.uint64) else data.detach()
     array = np.asarray(data)
+    if array.ndim == 1 and array.dtype.kind in "USO" and all(isinstance(each, str | bytes) for each in array):
+        return np.array([each.decode() if isinstance(each, bytes) else each for each in array], str)
     if array.dtype.kind not in "biuf" or not array.ndim:
         raise EsperError(
             f"`{name}` holds {array.dtype} values, which a model cannot take or produce. Encode them as numbers."
@@ -99,39 +103,21 @@ def _as_tensors(data: Any, name: str) -> Any:
 def first_batch(source: Source, name: str, batch_size: int) -> Any:
     if isinstance(source, Columns | Rows):
         return source.take(torch.arange(min(batch_size, len(source))))
-    for batch in source:
-        return batch
+    with one_pass(source, "first batch") as batches:
+        for batch in batches:
+            return batch
     raise EsperError(f"`{name}` is empty.")
 
 
-def _like(loader: DataLoader[Any], sampler: Any) -> DataLoader[Any]:
-    names = ("batch_size", "collate_fn", "num_workers", "pin_memory", "worker_init_fn", "persistent_workers")
-    return DataLoader(loader.dataset, sampler=sampler, **{name: getattr(loader, name) for name in names})
+def step_indices(random_seed: int, step: int, rows: int, batches: int, size: int) -> Tensor:
+    """`[batch, example]`, from one stream of reshuffled passes cut into whole batches: no batch is ever short."""
+    count = batches * size
+    first, offset = divmod(step * count, rows)
+    passes = range(first, first + math.ceil((offset + count) / rows))
+    order = torch.cat([_shuffled(random_seed, number, rows) for number in passes])
+    return order[offset : offset + count].view(batches, size)
 
 
-def _is_plain_loader(source: Source) -> bool:
-    return (
-        type(source) is DataLoader and source.batch_size is not None and not isinstance(source.dataset, IterableDataset)
-    )
-
-
-def fair_sample(source: Any, limit: int | None) -> Any:
-    """A loader over `limit` random examples. A prefix could hold a single class, so any other stream stays whole."""
-    if limit is None or not _is_plain_loader(source) or len(indices := sorted(source.sampler)) <= limit:
-        return source
-    return _like(source, [indices[i] for i in torch.randperm(len(indices), generator=generator("monitor"))[:limit]])
-
-
-def unsorted(source: Any, example: Any) -> Any:
-    """A loader that walks through rows sorted by class would train on one class at a time, so it gets shuffled."""
-    if not _is_plain_loader(source) or not isinstance(source.sampler, SequentialSampler):
-        return source
-    keyed = [example[key] for key in LABEL_KEYS if key in example] if isinstance(example, Mapping) else []
-    labels = keyed[0] if keyed else example[-1] if isinstance(example, tuple | list) else None
-    if not isinstance(labels, Tensor) or labels.is_floating_point() or not 8 <= len(labels) == labels.numel():
-        return source
-    steps = labels.flatten().long().diff()
-    if (steps < 0).any() and (steps > 0).any():
-        return source
-    log.warning("The training rows come sorted by class, so they are shuffled.")
-    return _like(source, torch.utils.data.RandomSampler(source.dataset))
+@lru_cache(maxsize=2)
+def _shuffled(random_seed: int, number: int, size: int) -> Tensor:
+    return torch.randperm(size, generator=generator(random_seed, "order", number))

@@ -1,0 +1,121 @@
+"""Averaging a loss over batches, by watching how the loss itself was reduced.
+
+A batch's loss may be a sum, or a mean over examples, tokens or weights. Only the right weight for each batch gives
+the figure that one large batch would, and the calls that made the loss show that weight.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from esper.common.errors import EsperError
+from esper.common.trees import tensors_in
+
+_KEEPS_VALUE = {"to", "float", "double", "type", "clone", "detach", "contiguous", "squeeze", "mean", "sum"}
+
+
+class _Evidence(IntEnum):
+    """When terms are combined, the one whose reduction is surest speaks for the whole."""
+
+    SUM = 0
+    MEAN = 1
+    QUOTIENT = 2
+    LIBRARY_LOSS = 3
+
+
+@dataclass(frozen=True)
+class Reduction:
+    evidence: _Evidence
+    count: float | Tensor | None  # what the loss is a mean over; None for a sum
+    unit: str = "example"
+    # Only for a loss that is nothing but an unweighted cross-entropy:
+    hits: Tensor | None = None
+    labels: float | Tensor = 0
+    classes: int = 0
+    ignored: int = 0
+
+
+def size_of(batch: Any) -> int:
+    """The number of examples, by the first tensor."""
+    return next((len(tensor) for tensor in tensors_in(batch) if tensor.ndim), 1)
+
+
+def checked(loss: Any) -> Tensor:
+    if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():
+        got = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+        raise EsperError(f"The loss must return a scalar float tensor, such as the mean over the batch, not {got}.")
+    return loss
+
+
+def watch(compute: Callable[[], Tensor], examples: int) -> tuple[Tensor, Reduction]:
+    """The loss, and how it was reduced. One that shows nothing is taken for a mean over the examples."""
+    with _Watcher(examples) as watcher:
+        loss = compute()
+    return checked(loss), watcher.reduction_of(loss) or Reduction(_Evidence.SUM, examples)
+
+
+class _Watcher(TorchFunctionMode):
+    def __init__(self, examples: int) -> None:
+        super().__init__()
+        self._examples = examples
+        self._scalars: dict[int, tuple[Tensor, Reduction]] = {}  # each is held, so that its id stays its own
+
+    def reduction_of(self, value: Any) -> Reduction | None:
+        return self._scalars[id(value)][1] if id(value) in self._scalars else None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and not result.ndim and args and (found := self._read(func, args, kwargs or {})):
+            self._scalars[id(result)] = result, found
+        return result
+
+    def _read(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Reduction | None:
+        name, first = getattr(func, "__name__", "").strip("_"), args[0]
+        if "reduction" in kwargs:
+            return _of_library_loss(func, args, kwargs)
+        if name in ("sum", "mean") and first.ndim:
+            if name == "sum":
+                return Reduction(_Evidence.SUM, None)
+            return Reduction(_Evidence.MEAN, first.numel(), "example" if first.numel() == self._examples else "element")
+        terms = [reduction for value in args if (reduction := self.reduction_of(value))]
+        if not terms or name in _KEEPS_VALUE:
+            return self.reduction_of(first)
+        if name in ("div", "idiv", "truediv", "itruediv", "true_divide") and self.reduction_of(first):
+            # Dividing by a small constant leaves a sum a sum.
+            counts = len(args) > 1 and (isinstance(args[1], Tensor) or args[1] >= self._examples)
+            if counts and terms[0].count is None:
+                return Reduction(_Evidence.QUOTIENT, args[1], "counted element")
+        return replace(max(terms, key=lambda term: term.evidence), hits=None)
+
+
+def _of_library_loss(func: Any, args: Any, kwargs: dict[str, Any]) -> Reduction:
+    """torch passes the options of `torch.nn.functional`'s losses by name."""
+    scores, summed = args[0], kwargs["reduction"] == "sum"
+    if func not in (F.cross_entropy, F.nll_loss) or scores.ndim < 2:
+        by_element = kwargs["reduction"] == "mean" and func is not F.ctc_loss
+        count = scores.numel() if by_element else len(args[1] if func is F.ctc_loss and args[1].ndim > 1 else scores)
+        unit = "element" if by_element and not summed and scores.ndim and count > len(scores) else "example"
+        return Reduction(_Evidence.LIBRARY_LOSS, None if summed else count, unit)
+    soft, weight, ignored = args[1].ndim == scores.ndim, kwargs.get("weight"), kwargs.get("ignore_index", -100)
+    labels = args[1].argmax(1) if soft else args[1]
+    scored = labels != ignored
+    count = scored.sum() if weight is None or soft else weight[labels[scored]].sum()
+    hits = ((scores.argmax(1) == labels) & scored).sum() if weight is None else None
+    unit = "example" if summed else "label"
+    return Reduction(
+        _Evidence.LIBRARY_LOSS, None if summed else count, unit, hits, scored.sum(), scores.shape[1], ignored
+    )
+
+
+def totals(loss: Tensor, reduction: Reduction, examples: int) -> list[float]:
+    """To be summed over batches: the loss times its weight, that weight, the right labels, and all labels."""
+    value, weight = loss.item(), float(examples if reduction.count is None else reduction.count)
+    if not weight:  # every label is ignored, and the mean over none is NaN
+        return [0.0] * 4
+    hits = 0.0 if reduction.hits is None else float(reduction.hits)
+    return [value if reduction.count is None else value * weight, weight, hits, float(reduction.labels)]

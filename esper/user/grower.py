@@ -1,0 +1,377 @@
+"""`esper.Grower`: growth that joins a training loop, and owns none."""
+
+import copy
+import json
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import TypeAdapter
+from torch import Tensor, nn
+from torch.utils.data import Dataset, IterableDataset
+
+from esper.common.errors import EsperError
+from esper.common.randomness import derive_seed, seeded_everywhere
+from esper.controllers.base import ask
+from esper.controllers.loading import controller_named
+from esper.growth.catalog import Catalog, budget_of, count_parameters
+from esper.growth.core import GrowerCore, State
+from esper.growth.course import Course
+from esper.growth.grafts import graft, grafts_of, guard_saving, ungraft
+from esper.growth.hosts import device_of, read_weights, unwrapped
+from esper.growth.ledger import Measurement
+from esper.growth.observation import Observation
+from esper.growth.reports import Report, Validation
+from esper.growth.sites import Site
+from esper.lifecycle.actions import HEADS
+from esper.user.averaging import size_of
+from esper.user.delivery import Candidate, Delivery, rank
+from esper.user.history import Row, row_of
+from esper.user.options import Options, parsed
+from esper.user.ranks import Ranks
+from esper.user.result import Result
+from esper.user.sensing import sense
+from esper.user.survey import survey
+from esper.user.validation import Figures, Loss, Validator, inspecting
+
+FORMAT = 2
+_WAIT = [0] * len(HEADS)
+
+
+@dataclass(frozen=True)
+class Client:
+    """What `grow` and the callback know, and a user's own loop does not say."""
+
+    use_accuracy: bool = False  # the user named no loss, so a cross-entropy is judged by its accuracy
+    owns_training: bool = False  # the run is this process's alone, and the governor may undo the host's own divergence
+    constant: Collection[str] = ()  # parameters that will never change
+
+
+def check_model(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise EsperError(f"`model` must be an nn.Module, not a {type(model).__name__}.")
+    if isinstance(unwrapped(model), torch.jit.ScriptModule):
+        raise EsperError(
+            "A TorchScript model cannot take seeds. Pass the module from before torch.jit.script or trace."
+        )
+    if not any(parameter.is_floating_point() for parameter in model.parameters()):
+        raise EsperError("The model has no parameters, and so no usable site.")
+
+
+class Grower:
+    """Grows `model` in place while you train it. docs/your-own-loop.md describes every option.
+
+    Call `update` after each optimizer step, `step` after each epoch, and `finish` at the end.
+    `loss(model, batch)` gives a scalar, and `val` yields batches.
+    """
+
+    best: Candidate
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Loss,
+        val: Iterable[Any],
+        *,
+        steps: int,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
+        scaler: Any = None,
+        client: Client | None = None,
+        **options: Any,
+    ) -> None:
+        check_model(model)
+        _check_batches(val)
+        self.options, self._client = parsed(Options, options | {"steps": steps}), client or Client()
+        self.model, self._ranks = unwrapped(model), Ranks(model, alone=self._client.owns_training)
+        self.random_seed = derive_seed(self.options.seed, "train", 0)
+        self.validator = Validator(self.model, loss, val, self.options.metric, self._ranks, self._client.use_accuracy)
+        if any(map(nn.parameter.is_lazy, self.model.parameters())):
+            raise EsperError("The model has lazy modules. Run it on one batch first, so that they get their weights.")
+        with inspecting(self.model, self.random_seed):
+            self._batch = self.validator.first_batch()
+            self.survey = survey(self.model, lambda host: loss(host, self._batch), self.options.slots)
+        self._optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer] if optimizer else []
+        if not all(hasattr(each, "param_groups") for each in self._optimizers):
+            raise EsperError("`optimizer` must be the optimizer that trains the model, or a list of them.")
+        self._scaler, self._peak_lr = scaler, 0.0
+        self._result: Result | None = None
+        self.inherited = len(grafts_of(self.model))  # seeds from an earlier growth, which count as host
+        self._set_up(self._ranks.gathered(self.survey.sites)[0], self.options.blueprints)
+        self._lr_factor()
+        self._measure_and_record()
+        self.attached_at: float = self.rows[0]["loss"]  # the validation loss, whatever state is loaded later
+        self.decide()
+
+    def _set_up(self, sites: list[Site], blueprints: list[str] | None) -> None:
+        settings, size = self.options.settings, torch.tensor([count_parameters(self.model)])
+        budget, wanted = budget_of(size, self.options.param_budget), self.options.controller
+        catalog = Catalog(sites, blueprints, int(budget))
+        self.controller = controller_named(wanted, catalog) if isinstance(wanted, str | Path | None) else wanted
+        self.course = Course(settings, catalog, size, budget, [self.random_seed])
+        self._core = GrowerCore(
+            self.model, catalog, settings, self.random_seed, self._optimizers, self._client.constant
+        )
+        self._core.current.scaler = self._scaler
+        self._core.current.loss_is_summed = self.validator.reduction.count is None
+        self.rows: list[Row] = []  # from before the first step on
+        self._records: list[str] = []  # each step's action and measurement, from which all else can be replayed
+        self._action: list[int] | None = None  # of the step under way
+        self._losses: list[Tensor] = []
+        self._snapshot: State | None = None
+
+    @property
+    def history(self) -> list[Row]:
+        return self.rows[1:]
+
+    @property
+    def updates(self) -> int:
+        """In the step under way."""
+        return 0 if self._action is None else self._core.updates
+
+    def update(self, loss: Tensor | float | None = None) -> None:
+        """Train the seeds on the gradients of the backward passes since the last call.
+
+        `loss` is this update's training loss, for the history and the controller.
+        """
+        self.decide()
+        if loss is not None:
+            self._losses.append(torch.as_tensor(loss).detach())
+        if planted := self._core.planted:
+            self._ranks.average_gradients([weight for slot in planted for weight in slot.parameters])
+        self._core.update(self._lr_factor() if planted else 1.0)
+
+    def step(self) -> Row:
+        """Validate, probe the seeds and take the next decision. Returns this step's row of the history."""
+        row = self.validate()
+        if not self.course.done:
+            self.decide()
+        return row
+
+    def validate(self) -> Row:
+        """The first half of `step`: afterwards the model is still the one that the row describes."""
+        self.decide()
+        if self._core.planted and not self._core.updates:
+            raise EsperError("The seeds have not learned in this step. Call `update()` after each optimizer step.")
+        self._lr_factor()
+        self._measure_and_record()
+        return dict(self.rows[-1])
+
+    def decide(self) -> None:
+        """The second half of `step`. It does nothing if this step's decision has been taken."""
+        if self._result is not None:
+            raise EsperError("This Grower has finished. Attach a new one to grow the model further.")
+        if self._action is None:
+            with torch.inference_mode(False):
+                self._act(self._ranks.gathered(self._ask())[0])
+                self._core.begin_step(self.course.steps)
+                # Unless a seed takes part, a divergence is the user's own affair.
+                guarded = self._client.owns_training or self.course.state.blended.any()
+                self._snapshot = self._core.snapshot() if guarded else None
+
+    def finish(self) -> Result:
+        """Put the best validated model, with the seeds that pay their rent, into `model`, and detach from it."""
+        if self._result is None:
+            delivery = self.detach()
+            verdict = delivery.choose([delivery.judge(self.best, expect_its_loss=True)])
+            self._result = Result.of(verdict, self.validator, self.course, self.rows, self.survey.call)
+        return self._result
+
+    def detach(self, validator: Validator | None = None) -> Delivery:
+        """Take the seeds out of the model. Returns what can put a candidate in."""
+        self._core.wire(False)
+        return Delivery(validator or self.validator, self.course, self.random_seed, self.inherited)
+
+    def as_it_stands(self) -> Candidate:
+        constant, seeds = (
+            self._client.constant,
+            [slot.seed for slot in self._core.slots if slot.alpha and slot.seed is not None],
+        )
+        return Candidate(
+            step=self.course.steps,
+            score=self.rows[-1]["score"],
+            loss=self.rows[-1]["loss"],
+            weights=read_weights(self.model, constant, "cpu"),
+            plan=[seed.model_dump() for seed in self.course.plan(0)],
+            seeds=[read_weights(seed, (), "cpu") for seed in seeds],
+        )
+
+    def grafted_state(self) -> dict[str, Tensor]:
+        """The entries that the blended seeds would add to the model's state dict, were they delivered now."""
+        try:
+            for slot in self._core.slots:
+                if slot.seed is not None and slot.alpha:
+                    graft(self.model, slot.site, copy.deepcopy(slot.seed), slot.alpha)
+            added = list(grafts_of(self.model).items())[self.inherited :]
+            return {key: value for name, each in added for key, value in each.state_dict(prefix=f"{name}.").items()}
+        finally:
+            ungraft(self.model, keep=self.inherited)
+            guard_saving(self.model, bool(self.inherited or self.course.state.blended.any()))
+
+    def state_dict(self) -> State:
+        """Tensors and plain containers. Save it beside the model's and the optimizer's, which lack the seeds."""
+        catalog = self.course.catalog
+        return {
+            "format": FORMAT,
+            "sites": json.dumps([asdict(site) for site in catalog.sites]),
+            "blueprints": list(catalog.names),
+            "metric": self.validator.name,
+            "inherited": self.inherited,
+            "records": list(self._records),
+            "action": self._action,
+            "losses": list(self._losses),
+            "peak_lr": self._peak_lr,
+            "core": self._core.state_dict(),
+            "snapshot": self._snapshot,
+            "best": self.best,
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        """The controller sees the earlier steps again, so that it needs no state of its own to be saved."""
+        if not isinstance(state, Mapping) or "records" not in state:
+            raise EsperError("This is not the state dict of a Grower.")
+        if state["format"] > FORMAT:
+            raise EsperError(f"The state has format {state['format']}, from a newer Esper. Upgrade to read it.")
+        sites = TypeAdapter(list[Site]).validate_json(state["sites"])
+        ours, theirs = ([(site.name, site.width) for site in each] for each in (self.course.catalog.sites, sites))
+        if ours != theirs or state["metric"] != self.validator.name:
+            raise EsperError(
+                f"The state is of slots {theirs}, judged by {state['metric']}; "
+                f"this Grower has {ours}, and {self.validator.name}."
+            )
+        self._core.wire(False)
+        self._set_up(sites, state["blueprints"])
+        for record in map(json.loads, state["records"]):
+            if record["action"] is not None:
+                self._ask()
+                self.course.act(torch.tensor([record["action"]]))
+            if record["rolled_back"]:
+                self.course.roll_back(torch.tensor([True]))
+            self._record(record)
+        self._core.match(self.course.seeds[0])
+        if state["action"] is not None:
+            self._ask()
+            self._act(state["action"])
+        if state["core"] is not None:
+            self._core.load_state_dict(state["core"])
+        self._losses, self._peak_lr = list(state["losses"]), state["peak_lr"]
+        self._snapshot, self.best = state["snapshot"], state["best"]
+
+    def _ask(self) -> list[int]:
+        if self.course.done:
+            return _WAIT
+        with seeded_everywhere(self.random_seed, "controller", self.course.steps):
+            action: list[int] = ask(self.controller, Observation.of(self.course))[0].tolist()
+        return action
+
+    def _act(self, action: list[int]) -> None:
+        self._action = action
+        self.course.act(torch.tensor([action]))
+        self._core.match(self.course.seeds[0])
+        if self.course.state.blended.any():
+            guard_saving(self.model, True)
+
+    def _lr_factor(self) -> float:
+        """Where the host's learning rate stands against its peak."""
+        groups = [
+            group
+            for optimizer in self._optimizers[:1]
+            for group in optimizer.param_groups
+            if group.get("lr") is not None
+        ]
+        now = max((float(group["lr"]) for group in groups), default=1.0)
+        planned = (float(group.get("max_lr", group.get("initial_lr", 0))) for group in groups)
+        self._peak_lr = max(self._peak_lr, now, *planned)
+        return now / self._peak_lr if self._peak_lr else 1.0
+
+    def _measure_and_record(self) -> None:
+        now, figures, train_loss = self._measure()
+        if not self.rows and not math.isfinite(figures.loss):
+            raise EsperError("The validation loss is not finite before any training. Check the data and the model.")
+        rolled_back = self._snapshot is not None and bool(self.course.diverged(now))
+        if self._snapshot is not None and rolled_back:
+            self.course.roll_back(torch.tensor([True]))
+            self._core.match(self.course.seeds[0])
+            self._core.restore(self._snapshot)
+            self._core.begin_step(self.course.steps)
+            self._losses = []
+            now, figures, train_loss = self._measure()
+        record = {"action": self._action, "rolled_back": rolled_back, "figures": figures, "train_loss": train_loss}
+        self._record(record | {"now": {name: value.tolist() for name, value in vars(now).items()}})
+        self._action, self._snapshot, self._losses = None, None, []
+        row = self.rows[-1]
+        if len(self.rows) == 1 or rank(row["score"], row["loss"]) > rank(self.best["score"], self.best["loss"]):
+            with self._inspecting() if self._ranks.count > 1 else nullcontext():  # for rank 0's buffers
+                self.best = self.as_it_stands()
+
+    def _record(self, record: dict[str, Any]) -> None:
+        now = Measurement(**{name: torch.tensor(value, dtype=torch.float32) for name, value in record["now"].items()})
+        figures = Figures(*record["figures"])
+        if self.rows:
+            self.course.record(now)
+        else:
+            self.validator.entry = figures
+            self.course.begin(now)
+        self._records.append(json.dumps(record))
+        quality = self.validator.quality(figures)
+        self.rows.append(row_of(self.course, figures.loss, quality, record["train_loss"], record["rolled_back"]))
+
+    @contextmanager
+    def _inspecting(self) -> Iterator[None]:
+        seeds = [slot.seed for slot in self._core.slots if slot.seed is not None]
+        with inspecting(self.model, self.random_seed, *seeds):
+            self._ranks.share_buffers([self.model, *seeds])
+            yield
+
+    def _measure(self) -> tuple[Measurement, Figures, float | None]:
+        core, validator, ranks = self._core, self.validator, self._ranks
+        probed = self.course.seeds.probe[0].nonzero().flatten().tolist()
+        examples = size_of(self._batch) if core.current.loss_is_summed else 1
+        with self._inspecting():
+            whole, *muted = validator.measure([partial(core.muting, slot) for slot in (None, *probed)])
+            sensors = sense(core, lambda: validator.loss(self.model, self._batch) / examples, self.survey.reentrant)
+        if not self.rows:
+            validator.entry = whole
+        by_slot = [whole, *(dict(zip(probed, muted, strict=True)).get(slot, whole) for slot in range(len(core.slots)))]
+        points = torch.tensor([[validator.points(figures) for figures in by_slot]])
+
+        # A batch with every label ignored has a NaN loss and does no harm; one that did shows in validation.
+        losses = torch.stack(
+            [loss.to(device_of(self.model)).float().mean() for loss in self._losses] or [torch.tensor(math.nan)]
+        ).cpu()
+        finite = losses[losses.isfinite()] / examples
+        training = core.training_report(finite if len(finite) else torch.tensor([whole.loss]), sensors, examples=0)
+        validation = Validation(torch.tensor([[figures.loss for figures in by_slot]]), points, torch.zeros(1))
+        now = Measurement.of(Report(training[None], validation), points, core.settings.lifecycle)
+        now = replace(
+            now, **{name: ranks.mean(getattr(now, name)) for name in ("train_loss", "train_variance", "sensors")}
+        )
+        train_loss = now.train_loss.item() if self._losses else None
+        if self._client.owns_training and self._losses and not len(finite):
+            now.train_loss.fill_(math.nan)
+        return now, whole, train_loss
+
+
+def without_seeds(state: State) -> State:
+    """The state of a run that never planted anything, from that of one whose seeds have not yet touched the host."""
+    records = [json.loads(record) for record in state["records"]]
+    waited = [json.dumps(record | {"action": record["action"] and _WAIT}) for record in records]
+    return state | {"records": waited, "action": None, "core": None, "snapshot": None}
+
+
+def _check_batches(val: Any) -> None:
+    if isinstance(val, Iterator):
+        raise EsperError("`val` can be read only once. Pass a DataLoader or a list of batches.")
+    one_batch = isinstance(val, Tensor | Mapping) or (
+        isinstance(val, tuple) and any(isinstance(v, Tensor) for v in val)
+    )
+    if (
+        one_batch
+        or not isinstance(val, Iterable)
+        or (isinstance(val, Dataset) and not isinstance(val, IterableDataset))
+    ):
+        raise EsperError("`val` must yield batches. Pass a DataLoader, or a list of them such as [(x, y)].")
