@@ -1,18 +1,22 @@
-"""Time `esper.grow`, the report and parallel sweeps, and measure what growing gains on Fashion-MNIST.
+"""Time `Grower`, the callback, `grow`, the report and parallel sweeps, and measure what growing gains on Fashion-MNIST.
 
-python benchmarks/interfaces.py [grow] [report] [sweep] [fashion] [precision]
+python benchmarks/interfaces.py [grower] [steps] [callback] [grow] [report] [sweep] [fashion] [precision]
 """
 
 import copy
+import math
 import random
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
+import lightning
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -25,7 +29,7 @@ from esper.reporting.run_folder import format_rows, read_rows
 from esper.tasks.base import Instance, load_task
 from esper.tasks.hosts import CausalTransformer, mlp, pooled_cnn
 
-STEPS = 25
+STEPS, LONG_RUN = 25, 26  # the second in seconds, with a margin over 20
 
 
 def row(*cells: str) -> None:
@@ -38,37 +42,114 @@ def seconds(function: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def plain_loop(model: nn.Module, train: DataLoader, val: DataLoader) -> None:
+def cases(scale: int) -> dict[str, tuple[nn.Module, DataLoader, DataLoader]]:
+    torch.manual_seed(0)
+    rows, images, sequences = 8192 * scale, 1024 * scale, 256 * scale
+    made = {
+        f"an MLP of 7,000 weights, {rows:,} rows": (mlp(32, 10, 48), torch.randn(rows, 32), torch.randint(10, (rows,))),
+        f"the small CNN, {images:,} images": (
+            pooled_cnn(1, 10),
+            torch.randn(images, 1, 28, 28),
+            torch.randint(10, (images,)),
+        ),
+        f"a transformer, {sequences:,} sequences": (
+            CausalTransformer(256, 32, 64, 3),
+            *torch.randint(256, (2, sequences, 32)),
+        ),
+    }
+    return {
+        label: (
+            model,
+            DataLoader(TensorDataset(x, y), 64, shuffle=True),
+            DataLoader(TensorDataset(x[: len(x) // 8], y[: len(x) // 8]), 64),
+        )
+        for label, (model, x, y) in made.items()
+    }
+
+
+def loss(model: nn.Module, batch: list[torch.Tensor]) -> torch.Tensor:
+    return F.cross_entropy(model(batch[0]).flatten(0, -2), batch[1].flatten())
+
+
+def epochs(model: nn.Module, train: DataLoader, val: DataLoader, steps: int, grows: bool) -> Iterator[None]:
+    """A user's loop, which pauses after each epoch. It validates by itself, or leaves that to a Grower."""
     model = copy.deepcopy(model)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
-    for _ in range(STEPS):
-        model.train()
-        for x, y in train:
-            optimizer.zero_grad()
-            F.cross_entropy(model(x).flatten(0, -2), y.flatten()).backward()
+    grower = esper.Grower(model, loss, val, steps=steps, optimizer=optimizer, controller="none") if grows else None
+    for step in range(steps):
+        for batch in train:
+            (value := loss(model, batch)).backward()
             optimizer.step()
-        model.eval()
-        with torch.no_grad():
-            sum((model(x).argmax(-1) == y).sum().item() for x, y in val)
+            optimizer.zero_grad()
+            if grower:
+                grower.update(value)
+        if grower:
+            grower.step()
+        else:
+            with torch.no_grad():
+                sum(loss(model.eval(), batch).item() for batch in val)
+            model.train()
+        if grower and step == steps - 1:
+            grower.finish()
+        yield
+
+
+def grower() -> None:
+    """The two loops take turns, an epoch each, so that a drift in the machine's speed hits both alike."""
+    for label, case in cases(scale=4).items():
+        list(epochs(*case, 1, grows=True))
+        steps = math.ceil(LONG_RUN / (seconds(lambda: list(epochs(*case, 2, grows=False))) / 2))  # noqa: B023
+        loops = [epochs(*case, steps, grows) for grows in (True, False)]
+        ours, plain = map(sum, zip(*([seconds(loop.__next__) for loop in loops] for _ in range(steps)), strict=True))
+        row(f"a `Grower` with no seed: {label}", "1.05 ×", f"**{ours / plain:.3f} ×** {steps} epochs of {plain:.0f} s")
+
+
+def steps() -> None:
+    """The long run takes turns with ten short ones."""
+    model, train, val = next(iter(cases(scale=1).values()))
+    list(epochs(model, train, val, 1, grows=True))
+    short = math.ceil(LONG_RUN / (seconds(lambda: list(epochs(model, train, val, 10, grows=True))) / 10))
+    loops = [
+        epochs(model, train, val, 10 * short, True),
+        chain.from_iterable(epochs(model, train, val, short, True) for _ in range(10)),
+    ]
+    long, ten = map(sum, zip(*([seconds(loop.__next__) for loop in loops] for _ in range(10 * short)), strict=True))
+    row(f"a `Grower`: {10 * short:,} steps against {short}", "10 ×", f"**{10 * long / ten:.2f} ×** of {ten / 10:.0f} s")
+
+
+def callback() -> None:
+    class Module(lightning.LightningModule):
+        def __init__(self, net: nn.Module) -> None:
+            super().__init__()
+            self.net = copy.deepcopy(net)
+
+        def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
+            return loss(self.net, batch)
+
+        def validation_step(self, batch: list[torch.Tensor]) -> None:
+            self.log("val_loss", loss(self.net, batch))
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return torch.optim.Adam(self.parameters(), fused=True)
+
+    def fit(case: tuple[nn.Module, DataLoader, DataLoader], grows: bool) -> None:
+        quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+        callbacks = [esper.GrowthCallback(controller="none")] * grows
+        lightning.Trainer(max_epochs=STEPS, callbacks=callbacks, **quiet).fit(Module(case[0]), *case[1:])
+
+    for label, case in cases(scale=2).items():
+        against_plain(f"`GrowthCallback` with no seed: {label}", partial(fit, case, True), partial(fit, case, False))
 
 
 def grow() -> None:
-    cases = {
-        "an MLP of 7,000 weights, 8,192 rows": (mlp(32, 10, 48), torch.randn(8192, 32), torch.randint(10, (8192,))),
-        "the small CNN, 2,048 images": (pooled_cnn(1, 10), torch.randn(2048, 1, 28, 28), torch.randint(10, (2048,))),
-        "a transformer, 512 sequences": (CausalTransformer(256, 32, 64, 3), *torch.randint(256, (2, 512, 32))),
-    }
-    for label, (model, x, y) in cases.items():
-        train = DataLoader(TensorDataset(x, y), 64, shuffle=True)
-        val = DataLoader(TensorDataset(x[: len(x) // 8], y[: len(x) // 8]), 64)
+    for label, case in cases(scale=2).items():
+        ours = partial(esper.grow, *case, steps=STEPS, controller="none", progress=False)
+        against_plain(f"`grow` with no seed: {label}", ours, lambda: list(epochs(*case, STEPS, False)))  # noqa: B023
 
-        def ours(steps: int = STEPS, model: nn.Module = model, data: tuple[DataLoader, ...] = (train, val)) -> None:
-            esper.grow(model, *data, steps=steps, controller="none", progress=False)
 
-        ours(1)
-        pairs = [(seconds(ours), seconds(lambda: plain_loop(model, train, val))) for _ in range(3)]  # noqa: B023
-        ratio = statistics.median(grown / plain for grown, plain in pairs)
-        row(f"`grow` with no seed: {label}", "1.1 ×", f"**{ratio:.2f} ×** a plain loop of {pairs[-1][1]:.1f} s")
+def against_plain(label: str, ours: Callable[[], object], plain: Callable[[], object]) -> None:
+    pairs = [(seconds(ours), seconds(plain)) for _ in range(3)]
+    row(label, "", f"**{statistics.median(a / b for a, b in pairs):.2f} ×** a plain run of {pairs[-1][1]:.0f} s")
 
 
 def report() -> None:
@@ -127,6 +208,8 @@ def precision() -> None:
 
 
 if __name__ == "__main__":
-    benchmarks = {function.__name__: function for function in (grow, report, sweep, fashion, precision)}
+    benchmarks = {
+        function.__name__: function for function in (grower, steps, callback, grow, report, sweep, fashion, precision)
+    }
     for name in sys.argv[1:] or benchmarks:
         benchmarks[name]()

@@ -1,9 +1,14 @@
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 settings.register_profile(
-    "quick", derandomize=True, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+    "quick",
+    derandomize=True,
+    phases=[Phase.explicit, Phase.generate],
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
 

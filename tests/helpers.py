@@ -6,13 +6,16 @@ import subprocess
 import sys
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from torch import nn
 
+import esper
 from esper.config.loading import load_config
 from esper.controllers.schedule import FixedSchedules, Planting
 from esper.env.vector import GrowthEnv
+from esper.growth.course import Course
 from esper.lifecycle.actions import CHOICES, HEADS, OPTION_HEADS
 from esper.tasks.base import Arrays, IndexedTask, Splits
 from esper.tasks.hosts import pooled_cnn
@@ -125,3 +128,31 @@ def command(module, *arguments, cwd, **keywords):
 def read_metrics(folder):
     with (folder / "metrics.csv").open() as file:
         return [{name: float(value) for name, value in row.items() if value} for row in csv.DictReader(file)]
+
+
+def planting(*blueprints):
+    """One blueprint for each slot, from the first step on."""
+    blends = ("gate", "multiply", "add")
+    return FixedSchedules([[Planting(step=0, slot=n, blueprint=b, blend=blends[n]) for n, b in enumerate(blueprints)]])
+
+
+def keeping_every_seed():
+    """Pays seeds a rent instead of charging it, for tests that need a grown model whether or not growing helped."""
+    return patch.object(Course, "rent", lambda course, parameters: -10.0 * parameters)
+
+
+def grow(model, train, val, *blueprints, **options):
+    """With blueprints, plants one in each slot and keeps them all; else it is `esper.grow`, briefly."""
+    options = {"steps": 7, "batch_size": 16, "progress": False} | options
+    if not blueprints:
+        return esper.grow(model, train, val, **options)
+    with keeping_every_seed():
+        return esper.grow(model, train, val, controller=planting(*blueprints), **{"compare": False} | options)
+
+
+def assert_equal(ours, theirs):
+    torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+
+
+def accuracy(logits, labels):
+    return 100 * (logits.argmax(-1) == labels)[labels != -100].double().mean().item()

@@ -4,10 +4,13 @@ import sys
 from importlib.util import find_spec
 from unittest.mock import MagicMock
 
+import lightning
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+from torchmetrics.classification import MulticlassAccuracy
 
 
 def blobs(count=256, shape=(12,), classes=3):
@@ -105,3 +108,47 @@ def small_mlp():
 
 def blob_dataset():
     return TensorDataset(*blobs())
+
+
+def nonlinear(rows=768, width=4):
+    """A linear host, and classes that no line divides, so that growth pays."""
+    torch.manual_seed(0)
+    x = torch.randn(rows, 6)
+    y = (x[:, 0].abs() > 0.7).long()
+    model = nn.Sequential(nn.Linear(6, width), nn.Linear(width, width), nn.Linear(width, 2))
+    return model, (x[256:], y[256:]), (x[:256], y[:256])
+
+
+class Lit(lightning.LightningModule):
+    """With the habits of real modules: metrics with state, kept outputs, dropout, BatchNorm and a schedule."""
+
+    def __init__(self, plateau=False):
+        super().__init__()
+        self.save_hyperparameters()
+        self.net = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Dropout(0.1), nn.Linear(8, 8), nn.Linear(8, 2))
+        self.val_accuracy, self.outputs = MulticlassAccuracy(2, average="micro"), []
+
+    def forward(self, x):
+        return self.net(x)
+
+    def training_step(self, batch, batch_idx):
+        loss = F.cross_entropy(self.net(batch[0]), batch[1], label_smoothing=0.1)
+        self.log("train_loss", loss)
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        logits = self.net(batch[0])
+        self.val_accuracy(logits, batch[1])
+        self.outputs.append(logits)
+        self.log_dict({"val_loss": F.cross_entropy(logits, batch[1]), "val_accuracy": self.val_accuracy})
+
+    def on_validation_epoch_end(self):
+        self.log("val_batches", float(len(self.outputs)))
+        self.outputs.clear()
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), 0.02)
+        if self.hparams.plateau:
+            scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.8, patience=0, threshold=0.9)
+            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "val_loss"}}
+        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)]

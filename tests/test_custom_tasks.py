@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import command, small_config
+from helpers import MAP_BLUEPRINTS, command, read_metrics, small_config
 from test_run import run_here
 
 from esper.cli.application import grow_one
@@ -81,6 +81,8 @@ def test_an_npz_as_users_save_it_gives_the_same_model(variant, clean, tmp_path):
         ({"x": PIXELS[..., :3], "y": LABELS}, "ambiguous"),
         ({"x": PIXELS, "y": np.eye(3)[LABELS]}, "one-hot"),
         ({"x": PIXELS, "y": LABELS + 0.5}, "fractions"),
+        ({"x": PIXELS, "y": 25 + 7 * (np.arange(120) % 40)}, "40 distinct whole numbers.*labels=classes"),
+        ({"x": PIXELS, "y": np.arange(120).clip(max=29)}, "30 distinct whole numbers"),
         ({"x": PIXELS, "y": LABELS * 0}, "1 distinct labels"),
         ({"x": PIXELS, "y": LABELS.astype(object)}, "pickled"),
     ],
@@ -92,6 +94,26 @@ def test_a_bad_npz_is_named(tmp_path, arrays, message):
 
 def test_an_ambiguous_layout_can_be_settled(tmp_path):
     assert load_task(custom(tmp_path, "task.data.channels=last", x=PIXELS[..., :2], y=LABELS)).channels == 2
+
+
+def test_many_classes_are_taken_as_such_if_they_are_numbered_or_the_user_says_so(tmp_path):
+    assert len(load_task(custom(tmp_path, x=PIXELS, y=np.arange(120) % 24)).labels) == 24
+    assert (
+        len(load_task(custom(tmp_path, "task.data.labels=classes", x=PIXELS, y=np.arange(120) % 40 * 7)).labels) == 40
+    )
+
+
+def test_a_batch_with_every_label_ignored_does_not_trip_the_governor(tmp_path):
+    labels = np.where(np.arange(120) % 3, -100, LABELS)
+    config = custom(
+        tmp_path,
+        *OWN_HOST,
+        "env.batch_size=2",
+        "env.engine=loop",
+        x=np.float32(PIXELS[:, 0, :2].reshape(-1, 12) / 255),
+        y=labels,
+    )
+    assert not grown(config).rollbacks
 
 
 OWN_HOST = ("+task.host._target_=models.small_mlp", "slots=one")
@@ -149,7 +171,7 @@ def test_cifar10_reads_the_archive_or_its_folder_and_refuses_a_truncated_one(cif
         load_task(small_config("task=cifar10", f"task.data.path={cifar_archive}"))
 
 
-@pytest.mark.parametrize("task", ["text", "cifar10", "vectors", "blueprint", "dataset", "dataset and host", "mix"])
+@pytest.mark.parametrize("task", ["text", "cifar10", "vectors", "blueprint", "dataset", "dataset and host"])
 def test_a_policy_trains_on_every_task(task, tmp_path, cifar_archive, caplog, request):
     request.addfinalizer(lambda: BLUEPRINTS.pop("pointwise", None))
     (tmp_path / "prose.txt").write_text(PROSE)
@@ -161,11 +183,19 @@ def test_a_policy_trains_on_every_task(task, tmp_path, cifar_archive, caplog, re
         "blueprint": (["imports=[my_blueprints]", "actions.blueprints=[pointwise]"], "fused"),
         "dataset": (OWN_DATASET, "fused"),
         "dataset and host": ([*OWN_DATASET, *OWN_HOST, "env.workers=2"], "fused"),
-        "mix": (["slots=one", "mix=['debug=smoke task=mnist1d_vectors']"], "fused"),
     }[task]
     with caplog.at_level("INFO"):
         assert np.isfinite(run_here(tmp_path / "run", *overrides, "env.batch_size=8"))
     assert f"; {engine} engine" in caplog.text and ("Using the loop engine: " in caplog.text) == (engine == "loop")
+
+
+def test_the_envs_of_a_mix_take_turns(tmp_path):
+    entry = "debug=smoke task=mnist1d_vectors env.num_envs=8"
+    run_here(tmp_path, "slots=one", f"mix=['{entry}']", "trainer.max_epochs=4")
+    rows = read_metrics(tmp_path)
+    assert [row["env_steps"] for row in rows] == [128, 192, 224, 288]  # after a warm-up of 32 and one of 64
+    on_vectors = [sum(row.get(f"action/blueprint_{name}", 0) for name in MAP_BLUEPRINTS[1:]) == 0 for row in rows]
+    assert on_vectors == [False, True, False, True]
 
 
 def test_apply_writes_a_model_that_takes_the_raw_data_without_esper(tmp_path):

@@ -1,5 +1,8 @@
 import json
+import shutil
 from dataclasses import replace
+from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -9,15 +12,17 @@ from helpers import SMALL, small_config, small_env
 from scipy import stats
 from test_run import run_here
 
-from esper.analysis import search
-from esper.analysis.controls import find_tuned, tune
+from esper.analysis import lever_tests, search
+from esper.analysis.controls import _setting, find_tuned, tune
 from esper.analysis.evaluation import evaluate
 from esper.analysis.lever_tests import SENSORS, friedman, levers
 from esper.analysis.outcomes import Outcomes, run_episodes
 from esper.analysis.statistics import paired_lead
+from esper.common.errors import EsperError
 from esper.config.job import Job
 from esper.config.loading import compose, load_config, validate
 from esper.config.schema import EvaluateConfig, LeversConfig, TuneConfig
+from esper.config.stored import inert
 from esper.controllers.heuristic import Heuristics
 from esper.controllers.loading import SHIPPED_POLICY
 from esper.controllers.policy_files import read_checkpoint
@@ -82,7 +87,8 @@ def test_evaluation_of_two_checkpoints_against_freshly_tuned_controls(tmp_path):
     assert list(rows) == ["policy", "none", "random", "plateau", "heuristic", "fixed", "largest", "static", "search"]
     for row in rows.values():
         assert row["lead"] == pytest.approx(rows["policy"]["score"] - row["score"], abs=1e-4)
-        assert row["lead_low"] <= row["lead"] <= row["lead_high"] and 0 <= row["probability_of_improvement"] <= 1
+        assert row["lead_low"] <= row["lead"] <= row["lead_high"]
+    assert rows["policy"]["probability_of_improvement"] == 0.5
     assert rows["none"]["score"] == rows["none"]["quality"] and rows["largest"]["added_params"] == 792
     assert rows["static"]["added_params"] == rows["policy"]["added_params"]
     assert rows["search"]["flops"] > len(schedules) * rows["none"]["flops"]
@@ -115,7 +121,43 @@ def test_the_shipped_controls_had_as_many_episodes_as_the_reference_policy():
 
 def test_the_shipped_policy_is_small_and_never_saw_fashion_mnist():
     assert SHIPPED_POLICY.stat().st_size < 2e6
-    assert "fashion" not in json.dumps(read_checkpoint(SHIPPED_POLICY)["esper"]["config"])
+    # Its `mix` is stored as a digest, which shows that it was this experiment's.
+    stored, config = read_checkpoint(SHIPPED_POLICY)["esper"]["config"], load_config("experiment=shipped")
+    assert stored["digest of mix"] == inert({"mix": config.mix})["digest of mix"]
+    tasks = {stored["task"]["name"], *(load_config(*entry.split()).task.name for entry in config.mix)}
+    assert tasks == {"mnist1d", "mnist1d_vectors", "text"}
+
+
+@pytest.mark.parametrize(
+    "change", ["reward.rent=3", "actions=minimal", "env.batches_per_step=6", "task.optimizer.lr=0.1"]
+)
+def test_a_tuned_control_serves_only_the_setting_that_it_was_tuned_for(change):
+    assert find_tuned(load_config(change), "fixed", None) is None
+    assert find_tuned(load_config("env.num_envs=8", "reward=sparse", "seed=4"), "fixed", None)
+
+
+def test_a_tuned_control_knows_its_data_by_content(tmp_path):
+    for name, text in (("a", "one " * 400), ("b", "one " * 400), ("c", "two " * 400)):
+        (tmp_path / name).write_text(text)
+    a, b, c = (
+        _setting(load_config("task=text", f"task.data.path={tmp_path / n}").model_dump(mode="json")) for n in "abc"
+    )
+    assert a == b != c
+
+
+def test_a_version_1_tuned_control_takes_its_setting_from_its_folder(tmp_path):
+    folder = Path(__file__).parent / "fixtures" / "tuned_v1"
+    assert find_tuned(load_config("debug=smoke", "reward.rent=3"), "heuristic", folder).rules
+    assert find_tuned(load_config("debug=smoke"), "heuristic", folder) is None
+    shutil.copy(folder / "heuristic.yaml", tmp_path)
+    assert find_tuned(load_config("env.episode_length=8"), "heuristic", tmp_path).rules
+
+
+def test_a_policy_whose_blueprints_are_not_registered_is_refused(tmp_path):
+    with patch.dict(BLUEPRINTS, mine=replace(BLUEPRINTS["norm"], name="mine")):
+        run_here(tmp_path, "trainer.max_epochs=1")
+    with pytest.raises(EsperError, match=r"not registered: mine.*imports="):
+        call(evaluate, EvaluateConfig, tmp_path / "out", f"checkpoint={tmp_path / 'policy.safetensors'}")
 
 
 def test_friedman_tells_an_effect_from_noise():
@@ -131,7 +173,21 @@ def test_levers_puts_every_head_through_its_filters(tmp_path):
     results = json.loads((tmp_path / "levers.json").read_text())["levers"]
     assert results.keys() == SENSORS.keys()
     assert results["seed_lr"]["shows_at_step"] == results["isolation"]["shows_at_step"] == 1
-    assert results["slot"]["p"] <= 1 and results["blueprint"]["p"] < 0.05
+    assert results["blueprint"]["p"] < 0.05 and len(set(results["slot"]["scores"].values())) == 3
+
+
+def test_a_levers_p_value_is_corrected_for_the_number_of_levers(tmp_path, monkeypatch):
+    def trials(*shifts):
+        return {
+            n: lever_tests._Trial(np.arange(6.0) * (1 + shift), np.zeros((1, 6)), 0) for n, shift in enumerate(shifts)
+        }
+
+    monkeypatch.setattr(lever_tests, "_trials", lambda config: {"slot": trials(0, 1, 2), "tempo": trials(0, 0, 0)})
+    call(levers, LeversConfig, tmp_path)
+    results = json.loads((tmp_path / "levers.json").read_text())["levers"]
+    # Five instances rank three values alike and one ties, so Friedman's statistic is 10, on two degrees of freedom.
+    assert results["slot"]["p"] == pytest.approx(2 * np.exp(-10 / 2)) and results["slot"]["verdict"] == "unseen"
+    assert (results["tempo"]["p"], results["tempo"]["verdict"]) == (1, "noise")
 
 
 def test_the_shipped_policy_is_the_default_only_on_feature_maps_with_blueprints_it_knows(monkeypatch):

@@ -69,3 +69,18 @@ def test_a_finite_loss_must_be_far_above_both_the_entry_and_the_recent_ones():
         False,
         False,
     ]
+
+
+def test_an_outlier_that_only_the_last_validation_sees_is_no_divergence(monkeypatch):
+    env = small_env()
+    splits = env.setup.task.splits
+
+    def with_an_outlier(instance):
+        parts = splits(instance)
+        parts.validation.inputs = parts.validation.inputs.index_fill(0, torch.tensor([999]), 1e6)
+        return parts
+
+    monkeypatch.setattr(env.setup.task, "splits", with_an_outlier)
+    episodes = play(env.start(env.instances("train", range(4))), mixed_schedules())
+    assert (episodes.losses[:, -1] > 3 * episodes.losses[:, :-1].amax(1)).any()
+    assert not Moment.stack(episodes.history, 1).rolled_back.any()

@@ -6,6 +6,7 @@ import torch
 from gymnasium.vector import VectorEnv
 from helpers import action, small_env, synthetic
 
+from esper.common.errors import EsperError
 from esper.controllers.sampling import replayed
 from esper.controllers.tamiyo import FEATURES, PolicySpec, Tamiyo
 from esper.env.rollout import collect
@@ -137,3 +138,9 @@ def test_reset_takes_a_plan_whose_seeds_start_as_fossils():
     env.reset(options={"plan": plan})
     assert env.episodes.state.stage[0].tolist() == [Stage.DORMANT, Stage.FOSSILIZED, Stage.DORMANT]
     assert env.episodes.plan(0) == plan and (env.episodes.standing.rent > 0).all()
+
+
+def test_a_plan_above_the_total_budget_is_refused():
+    plan = [PlannedSeed(site=site, blueprint="conv_light") for site in ("block1", "block2")]
+    with pytest.raises(EsperError, match="544 parameters, above the budget of 300"):
+        small_env("env.param_budget=300").reset(options={"plan": plan})

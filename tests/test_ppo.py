@@ -3,19 +3,21 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import small_env
+from helpers import read_metrics, small_env
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
+from test_run import run_here
 
 from esper.callbacks.value_metrics import ValueDiagnostics
 from esper.controllers.normalizer import RunningMoments
-from esper.controllers.sampling import Logits, decide, replayed, sampled
+from esper.controllers.sampling import Decision, Logits, decide, replayed, sampled
 from esper.controllers.tamiyo import PolicyController, PolicySpec, Tamiyo
 from esper.env.episodes import Moment, play
 from esper.env.rollout import collect
 from esper.lifecycle.actions import HEADS, Op
-from esper.training.ppo import estimate_advantages, ppo_loss
+from esper.lifecycle.state import Stage
+from esper.training.ppo import Estimates, estimate_advantages, ppo_loss
 
 
 def new_policy(env, blueprints=None):
@@ -149,3 +151,40 @@ def test_value_metrics_of_empty_and_constant_input():
     assert set(value_metrics().values()) == set(value_metrics(torch.zeros(3, 0)).values()) == {0}
     constant = value_metrics(torch.full((3, 7), 0.1))
     assert constant["v_return_correlation"] == constant["return_skewness"] == 0
+
+
+def test_the_clipped_loss_against_hand_worked_values():
+    def decision(log_prob):
+        log_prob = torch.tensor(log_prob)[None, :, None]
+        return Decision(log_prob.long(), torch.ones_like(log_prob).bool(), log_prob, torch.full_like(log_prob, 0.5))
+
+    # The advantages standardize to +1, +1, -1, -1; each sign meets a ratio above and one below the clip of 0.2.
+    advantage, ratios = torch.tensor([[5.0, 5, 1, 1]]), np.array([1.5, 0.5, 1.4, 0.7])
+    estimates = Estimates(advantage, advantage, advantage, target=torch.tensor([[1.0, 1, 1, 3]]))
+    config = small_env().config.ppo.model_copy(update={"clip": 0.2, "value_coef": 0.5, "entropy_coef": 0.1})
+    loss, row = ppo_loss(decision(np.log(ratios)), decision([0.0] * 4), torch.zeros(1, 4), estimates, config)
+    policy, value = -(1.2 + 0.5 - 1.4 - 0.8) / 4, (1 + 1 + 1 + 9) / 4 / 2
+    kl = np.mean(ratios - 1 - np.log(ratios))
+    assert {name: each.item() for name, each in row.items()} == pytest.approx(
+        {"policy_loss": policy, "value_loss": value, "kl": kl, "clip_fraction": 1}
+    )
+    assert loss.item() == pytest.approx(0.125 + 0.5 * 1.5 - 0.1 * 0.5)
+
+
+def only_the_last_slot(step, config):
+    """A toy problem: a seed in the last slot earns a point a step, and one anywhere else costs as much."""
+    active = (step.after.stage >= Stage.GERMINATED) & (step.after.stage <= Stage.FOSSILIZED)
+    return active.float() @ torch.tensor([-1.0, -1, 1]), torch.zeros_like(step.after.contribution)
+
+
+def test_ppo_learns_a_toy_problem(tmp_path):
+    sizes = (
+        "env.num_envs=16",
+        "env.group_size=8",
+        "env.episode_length=3",
+        "env.batches_per_step=1",
+        "env.batch_size=8",
+    )
+    run_here(tmp_path, "reward.function=test_ppo.only_the_last_slot", "trainer.max_epochs=25", *sizes)
+    returns = [row["episode/return"] for row in read_metrics(tmp_path)]
+    assert returns[0] < 0 and np.mean(returns[-3:]) > 2.7  # of at most 3

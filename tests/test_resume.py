@@ -155,3 +155,16 @@ def test_parallel_jobs_fill_the_cache_once(tmp_path, monkeypatch):
     with ThreadPoolExecutor(8) as pool:
         contents = pool.map(lambda _: cached("a/b", lambda: made.append(1) or bytes(10**6)).read_bytes(), range(8))
     assert set(contents) == {bytes(10**6)} and made == [1]
+
+
+def test_an_annealed_run_resumes_past_its_end_only_with_a_longer_schedule(tmp_path):
+    run_here(tmp_path, "ppo.anneal_rollouts=2")
+    with pytest.raises(EsperError, match="would learn nothing"):
+        resume(tmp_path, "trainer.max_epochs=3")
+    resume(tmp_path, "trainer.max_epochs=3", "ppo.anneal_rollouts=4")
+    assert read_metrics(tmp_path)[-1]["ppo/lr"] == pytest.approx(2.5e-3 / 2)
+
+
+def test_a_version_1_folder_of_apply_still_reports(tmp_path):
+    write_report([VERSION_1.with_name("apply_v1")], tmp_path / "report.html")
+    assert "97.62 after" in (page := (tmp_path / "report.html").read_text()) and "Growth timeline" in page

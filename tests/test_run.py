@@ -92,6 +92,8 @@ def test_bad_input_gets_a_short_message_and_no_traceback(tmp_path, override, nam
         (["callbacks.saturation.warn_above=2"], "warn_above"),
         (["policy.ignore_features=[alfa]"], "alpha"),
         (["task.optimizer.lr=-1"], "task.optimizer"),
+        (["+reward.settings.bonus=1"], "unexpected keyword argument 'bonus'"),
+        (["ppo.anneal_rollouts=1"], "would learn nothing"),
         (["env.device=nowhere"], "env.device"),
         (["trainer.accelerator=nowhere"], "trainer"),
     ],
@@ -129,12 +131,14 @@ def test_saturation_reports_each_bound_apart_and_names_the_feature(module_and_ro
     assert caplog.messages == ["raw_accuracy_change is at its upper bound in 20 % of observations."]
 
 
-def test_a_users_yaml_may_have_a_bom_and_crlf_and_a_broken_one_is_named(tmp_path):
+def test_a_users_yaml_may_have_crlf_and_one_that_hydra_would_misread_is_named(tmp_path):
     (tmp_path / "experiment").mkdir()
     (tmp_path / "experiment/windows.yaml").write_bytes("# @package _global_\r\nseed: 7\r\n".encode("utf-8-sig"))
     (tmp_path / "experiment/titled.yaml").write_text("# café\n---\n# @package _global_\nseed: 7\n", "utf-8")
     (tmp_path / "experiment/broken.yaml").write_text("env:\n\tnum_envs: 8\n")
-    for name in ("windows", "titled"):
-        assert command("run", "-cd", ".", f"experiment={name}", "-c", "job", cwd=tmp_path).stdout.startswith("seed: 7")
+    (tmp_path / "experiment/crlf.yaml").write_bytes(b"# @package _global_\r\nseed: 7\r\n")
+    assert command("run", "-cd", ".", "experiment=crlf", "-c", "job", cwd=tmp_path).stdout.startswith("seed: 7")
+    for name in ("windows", "titled"):  # Hydra does not see their package lines
+        assert "very first line" in command("run", "-cd", ".", f"experiment={name}", cwd=tmp_path).stderr
     errors = command("run", "-cd", ".", "experiment=broken", cwd=tmp_path).stderr
     assert "broken.yaml" in errors and "line 2" in errors and "Traceback" not in errors

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from esper.common.randomness import seeded
+from esper.common.trees import tensors_in
 from esper.config.schema import GrowthConfig
 from esper.growth.calls import Signature
 from esper.growth.discovery import Trace
@@ -78,7 +79,11 @@ class UserTask(IndexedTask):
                     and isinstance(inputs, Tensor)
                 )
                 scored = isinstance(targets, Tensor) and targets.ndim == 1 and not targets.is_floating_point()
-                if plain and scored and isinstance(host(inputs), Tensor):
+                # The fused engine also counts every label, so all must be known not to be ignored.
+                complete = isinstance(source, Rows) or not any(
+                    (t == IGNORED).any() for t in tensors_in(source.tree)[-1:]
+                )
+                if plain and scored and complete and (targets != IGNORED).all() and isinstance(host(inputs), Tensor):
                     self.objective = Classification()
         self._lazy_input = signature_of(inputs) if is_lazy else None
         self._labels = reader.labels

@@ -91,9 +91,12 @@ class Growing:
                     self._save()
                 self._show("ungrown twin, step", twin.grower.rows[-1])
 
-        twin.run(start, between_steps)
-        rows = [{key: row[key] for key in _OF_THE_TWIN.values()} for row in twin.grower.rows]
-        self._twin, self._twin_under_way = {"best": twin.grower.best, "rows": json.dumps(rows)}, None
+        try:
+            twin.run(start, between_steps)
+        finally:  # after a Ctrl-C too, as the best model so far may be the twin's
+            if hasattr(twin, "grower") and len(twin.grower.rows) > first:
+                rows = [{key: row[key] for key in _OF_THE_TWIN.values()} for row in twin.grower.rows]
+                self._twin, self._twin_under_way = {"best": twin.grower.best, "rows": json.dumps(rows)}, None
 
     def _save(self) -> None:
         assert self._out is not None

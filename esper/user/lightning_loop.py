@@ -110,8 +110,8 @@ class LightningLoop(SeedUpdates):
                     self.recipe.device, self._io, max_epochs=self.recipe.options.steps, callbacks=[self]
                 )
                 self.trainer.fit(self.model, self, val, ckpt_path="memory" if state else None, weights_only=True)
-        except SystemExit:  # how Lightning passes on a Ctrl-C, after switching the signal off
-            if signal.getsignal(signal.SIGINT) == interrupt:
+        except SystemExit as stop:  # how Lightning passes on a Ctrl-C, after switching the signal off
+            if not isinstance(stop.__context__, KeyboardInterrupt):
                 raise
             signal.signal(signal.SIGINT, interrupt)
             raise KeyboardInterrupt from None
