@@ -105,16 +105,21 @@ def grower() -> None:
 
 
 def steps() -> None:
-    """The long run takes turns with ten short ones."""
+    """The long run takes turns with ten short ones. A step is a single minibatch, so that the bookkeeping shows."""
     model, train, val = next(iter(cases(scale=1).values()))
+    train = val = [next(iter(train))]
     list(epochs(model, train, val, 1, grows=True))
-    short = math.ceil(LONG_RUN / (seconds(lambda: list(epochs(model, train, val, 10, grows=True))) / 10))
+    short = math.ceil(LONG_RUN / (seconds(lambda: list(epochs(model, train, val, 200, grows=True))) / 200))
     loops = [
         epochs(model, train, val, 10 * short, True),
         chain.from_iterable(epochs(model, train, val, short, True) for _ in range(10)),
     ]
     long, ten = map(sum, zip(*([seconds(loop.__next__) for loop in loops] for _ in range(10 * short)), strict=True))
-    row(f"a `Grower`: {10 * short:,} steps against {short}", "10 ×", f"**{10 * long / ten:.2f} ×** of {ten / 10:.0f} s")
+    row(
+        f"a `Grower`: {10 * short:,} steps against {short:,}",
+        "10 ×",
+        f"**{10 * long / ten:.2f} ×** of {ten / 10:.0f} s",
+    )
 
 
 def callback() -> None:

@@ -62,6 +62,7 @@ def test_the_search_finds_a_planted_optimum_in_noise(monkeypatch):
     assert {(seed.slot, seed.blueprint) for seed in ranked[0]} == set(worth) and 2000 <= spent < 2200
 
 
+@pytest.mark.slow
 def test_evaluation_of_two_checkpoints_against_freshly_tuned_controls(tmp_path):
     for seed in (0, 1):
         run_here(tmp_path / str(seed), f"seed={seed}", "slots=one", "trainer.max_epochs=1")
@@ -124,7 +125,10 @@ def test_the_shipped_policy_is_small_and_never_saw_fashion_mnist():
     # Its `mix` is stored as a digest, which shows that it was this experiment's.
     stored, config = read_checkpoint(SHIPPED_POLICY)["esper"]["config"], load_config("experiment=shipped")
     assert stored["digest of mix"] == inert({"mix": config.mix})["digest of mix"]
-    tasks = {stored["task"]["name"], *(load_config(*entry.split()).task.name for entry in config.mix)}
+    tasks = {
+        stored["task"]["name"],
+        *(load_config("env.group_size=4", *entry.split()).task.name for entry in config.mix),
+    }
     assert tasks == {"mnist1d", "mnist1d_vectors", "text"}
 
 

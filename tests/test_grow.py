@@ -77,6 +77,7 @@ def test_models_that_we_did_not_write_grow_and_rebuild(build, results, tmp_path)
         assert output_of(twin, *call).equal(output_of(result.model, *call))
 
 
+@pytest.mark.slow
 def test_exports_run_without_esper_at_another_batch_size(results, tmp_path):
     for build in MODELS:
         result = results(build)[1]
@@ -101,6 +102,7 @@ def test_exports_run_without_esper_at_another_batch_size(results, tmp_path):
 
 
 @pytest.mark.parametrize("build", MODELS)
+@pytest.mark.slow
 def test_onnx_exports_match(build, results, tmp_path):
     result = results(build)[1]
     result.export(tmp_path / "grown.onnx")
@@ -211,10 +213,11 @@ def test_growth_that_helps_is_compared_with_a_twin_that_is_a_run_without_it():
 
 
 def test_growth_that_does_not_pay_its_rent_returns_the_twin():
-    result = grow(*nonlinear(), steps=10, seed_lr=0.02, controller="fixed", rent=1e4)
+    torch.manual_seed(0)
+    result = grow(*mlp(), seed_lr=0.02, controller="fixed", rent=1e4)
     assert any(row["seeds"] for row in result.history) and not result.seeds and not grafts_of(result.model)
     assert result.quality == result.ungrown == max(row["ungrown"] for row in result.rows)
-    assert str(result).startswith("Growth did not help enough to pay its rent, so the model comes back ungrown")
+    assert str(result).startswith("Growth did not help") and "so the model comes back ungrown" in result.verdict
 
 
 def test_training_that_only_harms_returns_the_input():

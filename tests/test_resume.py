@@ -45,6 +45,7 @@ def halfway(tmp_path):
     return tmp_path / "run"
 
 
+@pytest.mark.slow
 def test_a_run_resumed_in_a_new_process_equals_an_unbroken_one(unbroken, tmp_path):
     assert command("run", "debug=smoke", "slots=one", cwd=tmp_path).returncode == 0
     (folder,) = (tmp_path / "outputs").iterdir()

@@ -54,7 +54,8 @@ class Heuristics:
 
     def act(self, observation: Observation) -> Tensor:
         rule, state, slots, length = (self._settings, observation.state, self._tries.shape[1], self._rotation.shape[1])
-        flat_steps = (observation.qualities.diff() < rule["min_gain"]).flip(1).cumprod(1).sum(1, keepdim=True)
+        recent = observation.qualities[:, -1 - int(rule["patience"].max()) :]
+        flat_steps = (recent.diff() < rule["min_gain"]).flip(1).cumprod(1).sum(1, keepdim=True)
         grow = (flat_steps >= rule["patience"]) & (state.live.sum(1, keepdim=True) < rule["max_live"])
         grow &= (observation.step >= rule["start_step"]) & (
             observation.step < (observation.steps - rule["last_steps"]).clamp(min=0.4 * observation.steps)

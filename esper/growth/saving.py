@@ -108,7 +108,8 @@ def _read_file(path: Path) -> Weights:
 
 def _wrapper_prefix(weights: Weights, host: nn.Module) -> str:
     """What DataParallel, DDP or `torch.compile` put before every key."""
-    saved, own = (_WRAPPER.findall(next(iter(keys), ""))[0] for keys in (weights, host.state_dict()))
+    prefixes = ([_WRAPPER.findall(key)[0] for key in keys] for keys in (weights, host.state_dict()))
+    saved, own = (max(each, key=len, default="") for each in prefixes)
     return str(saved.removesuffix(own))
 
 

@@ -74,6 +74,11 @@ SENSORS: dict[str, Callable[[Reading], Tensor]] = {
 }
 
 
+def examples_read(size: int) -> int:
+    """How many of a batch's examples the sensors read, at a site with `size` features for each."""
+    return max(_MAX_ELEMENTS // size, 4)
+
+
 class Tap:
     """Collects one site's tensors during a forward and backward pass."""
 
@@ -87,7 +92,7 @@ class Tap:
     def keep(self, name: str, tensor: Tensor) -> None:
         arranged = self._arrange(tensor.detach())
         self._batch_size = arranged.shape[-1]
-        examples = max(_MAX_ELEMENTS // arranged[0, ..., 0].numel(), 4)
+        examples = examples_read(arranged[0, ..., 0].numel())
         self._tensors[name] = arranged[..., :examples].to(torch.float32, copy=True)
 
     def around(self, features: Tensor, grow: Callable[[Tensor], Tensor]) -> Tensor:

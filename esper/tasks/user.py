@@ -19,9 +19,9 @@ from esper.tasks.base import IndexedTask, Instance, Splits
 from esper.tasks.objectives import Classification, Objective
 from esper.user.averaging import size_of, totals, watch
 from esper.user.batches import IGNORED, Batch, signature_of
+from esper.user.checks import check_model
 from esper.user.data import Columns, Rows, first_batch
 from esper.user.feeds import ValidationFeed, checking
-from esper.user.grower import check_model
 from esper.user.objective import CrossEntropy, understand
 
 
@@ -71,7 +71,9 @@ class UserTask(IndexedTask):
             reader, loss = understand(host, example, None, lambda: ValidationFeed(source, lambda batch: batch, size))
             inputs, targets = batch = reader(example)
             with torch.no_grad():
-                self.objective = _Inferred(loss, watch(partial(loss, host.eval(), batch), size)[1].hits is not None)
+                self.objective = _Inferred(
+                    loss, watch(partial(loss, host.eval(), batch), size)[1].predictions is not None
+                )
                 # Only this kind can be fused.
                 plain = (
                     isinstance(loss, CrossEntropy)

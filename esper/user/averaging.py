@@ -7,7 +7,7 @@ the figure that one large batch would, and the calls that made the loss show tha
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -28,20 +28,24 @@ class _Evidence(IntEnum):
     LIBRARY_LOSS = 3
 
 
+class Predictions(NamedTuple):
+    scores: Tensor  # [example, class, ...]
+    labels: Tensor
+    ignored: int
+
+
 @dataclass(frozen=True)
 class Reduction:
     evidence: _Evidence
     count: float | Tensor | None  # what the loss is a mean over; None for a sum
     unit: str = "example"
-    # Only for a loss that is nothing but an unweighted cross-entropy:
-    hits: Tensor | None = None
-    labels: float | Tensor = 0
-    classes: int = 0
-    ignored: int = 0
+    predictions: Predictions | None = None  # only of a loss that is nothing but an unweighted cross-entropy
 
 
 def size_of(batch: Any) -> int:
     """The number of examples, by the first tensor."""
+    if type(batch) in (tuple, list) and batch and isinstance(batch[0], Tensor) and batch[0].ndim:
+        return batch[0].shape[0]  # the usual case, without the tree walk
     return next((len(tensor) for tensor in tensors_in(batch) if tensor.ndim), 1)
 
 
@@ -90,7 +94,7 @@ class _Watcher(TorchFunctionMode):
             counts = len(args) > 1 and (isinstance(args[1], Tensor) or args[1] >= self._examples)
             if counts and terms[0].count is None:
                 return Reduction(_Evidence.QUOTIENT, args[1], "counted element")
-        return replace(max(terms, key=lambda term: term.evidence), hits=None)
+        return replace(max(terms, key=lambda term: term.evidence), predictions=None)
 
 
 def _of_library_loss(func: Any, args: Any, kwargs: dict[str, Any]) -> Reduction:
@@ -103,19 +107,22 @@ def _of_library_loss(func: Any, args: Any, kwargs: dict[str, Any]) -> Reduction:
         return Reduction(_Evidence.LIBRARY_LOSS, None if summed else count, unit)
     soft, weight, ignored = args[1].ndim == scores.ndim, kwargs.get("weight"), kwargs.get("ignore_index", -100)
     labels = args[1].argmax(1) if soft else args[1]
+    predictions = Predictions(scores, labels, ignored) if weight is None else None
+    if summed:
+        return Reduction(_Evidence.LIBRARY_LOSS, None, "example", predictions)
     scored = labels != ignored
     count = scored.sum() if weight is None or soft else weight[labels[scored]].sum()
-    hits = ((scores.argmax(1) == labels) & scored).sum() if weight is None else None
-    unit = "example" if summed else "label"
-    return Reduction(
-        _Evidence.LIBRARY_LOSS, None if summed else count, unit, hits, scored.sum(), scores.shape[1], ignored
-    )
+    return Reduction(_Evidence.LIBRARY_LOSS, count, "label", predictions)
 
 
-def totals(loss: Tensor, reduction: Reduction, examples: int) -> list[float]:
+def totals(loss: Tensor, reduction: Reduction, examples: int, with_hits: bool = True) -> list[float]:
     """To be summed over batches: the loss times its weight, that weight, the right labels, and all labels."""
     value, weight = loss.item(), float(examples if reduction.count is None else reduction.count)
     if not weight:  # every label is ignored, and the mean over none is NaN
         return [0.0] * 4
-    hits = 0.0 if reduction.hits is None else float(reduction.hits)
-    return [value if reduction.count is None else value * weight, weight, hits, float(reduction.labels)]
+    counts = [0.0, 0.0]
+    if with_hits and reduction.predictions:
+        scores, labels, ignored = reduction.predictions
+        scored = labels != ignored
+        counts = [float(((scores.argmax(1) == labels) & scored).sum()), float(scored.sum())]
+    return [value if reduction.count is None else value * weight, weight, *counts]

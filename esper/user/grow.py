@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from esper.common.randomness import seeded_everywhere
 from esper.controllers.base import Controller
-from esper.user.grower import check_model
+from esper.user.checks import check_model
 from esper.user.growing import Growing
 from esper.user.history import Row
 from esper.user.options import parsed

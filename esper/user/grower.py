@@ -3,9 +3,9 @@
 import copy
 import json
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from pydantic import TypeAdapter
 from torch import Tensor, nn
-from torch.utils.data import Dataset, IterableDataset
 
 from esper.common.errors import EsperError
 from esper.common.randomness import derive_seed, seeded_everywhere
@@ -23,19 +22,20 @@ from esper.growth.catalog import Catalog, budget_of, count_parameters
 from esper.growth.core import GrowerCore, State
 from esper.growth.course import Course
 from esper.growth.grafts import graft, grafts_of, guard_saving, ungraft
-from esper.growth.hosts import device_of, read_weights, unwrapped
+from esper.growth.hosts import read_weights, unwrapped
 from esper.growth.ledger import Measurement
 from esper.growth.observation import Observation
-from esper.growth.reports import Report, Validation
 from esper.growth.sites import Site
 from esper.lifecycle.actions import HEADS
-from esper.user.averaging import size_of
+from esper.user.checks import check_batches, check_model
 from esper.user.delivery import Candidate, Delivery, rank
+from esper.user.gauge import Gauge
 from esper.user.history import Row, row_of
 from esper.user.options import Options, parsed
 from esper.user.ranks import Ranks
 from esper.user.result import Result
-from esper.user.sensing import sense
+from esper.user.schedule import Schedule
+from esper.user.sensing import sensor_batch
 from esper.user.survey import survey
 from esper.user.validation import Figures, Loss, Validator, inspecting
 
@@ -50,17 +50,7 @@ class Client:
     use_accuracy: bool = False  # the user named no loss, so a cross-entropy is judged by its accuracy
     owns_training: bool = False  # the run is this process's alone, and the governor may undo the host's own divergence
     constant: Collection[str] = ()  # parameters that will never change
-
-
-def check_model(model: Any) -> None:
-    if not isinstance(model, nn.Module):
-        raise EsperError(f"`model` must be an nn.Module, not a {type(model).__name__}.")
-    if isinstance(unwrapped(model), torch.jit.ScriptModule):
-        raise EsperError(
-            "A TorchScript model cannot take seeds. Pass the module from before torch.jit.script or trace."
-        )
-    if not any(parameter.is_floating_point() for parameter in model.parameters()):
-        raise EsperError("The model has no parameters, and so no usable site.")
+    batch_size: int | None = None  # in training; if it is unknown, that in validation stands in
 
 
 class Grower:
@@ -85,7 +75,7 @@ class Grower:
         **options: Any,
     ) -> None:
         check_model(model)
-        _check_batches(val)
+        check_batches(val)
         self.options, self._client = parsed(Options, options | {"steps": steps}), client or Client()
         self.model, self._ranks = unwrapped(model), Ranks(model, alone=self._client.owns_training)
         self.random_seed = derive_seed(self.options.seed, "train", 0)
@@ -93,16 +83,17 @@ class Grower:
         if any(map(nn.parameter.is_lazy, self.model.parameters())):
             raise EsperError("The model has lazy modules. Run it on one batch first, so that they get their weights.")
         with inspecting(self.model, self.random_seed):
-            self._batch = self.validator.first_batch()
-            self.survey = survey(self.model, lambda host: loss(host, self._batch), self.options.slots)
+            batch = self.validator.first_batch()
+            self.survey = survey(self.model, lambda host: loss(host, batch), self.options.slots)
+            self._batch = sensor_batch(batch, self.survey.sites, partial(loss, self.model))
         self._optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer] if optimizer else []
         if not all(hasattr(each, "param_groups") for each in self._optimizers):
             raise EsperError("`optimizer` must be the optimizer that trains the model, or a list of them.")
-        self._scaler, self._peak_lr = scaler, 0.0
+        self._scaler, self._schedule = scaler, Schedule(self._optimizers)
         self._result: Result | None = None
         self.inherited = len(grafts_of(self.model))  # seeds from an earlier growth, which count as host
         self._set_up(self._ranks.gathered(self.survey.sites)[0], self.options.blueprints)
-        self._lr_factor()
+        self._schedule.factor()
         self._measure_and_record()
         self.attached_at: float = self.rows[0]["loss"]  # the validation loss, whatever state is loaded later
         self.decide()
@@ -118,6 +109,8 @@ class Grower:
         )
         self._core.current.scaler = self._scaler
         self._core.current.loss_is_summed = self.validator.reduction.count is None
+        batch_size = self._client.batch_size or self.validator.batch_size
+        self._gauge = Gauge(self._core, self.validator, self._batch, self.survey.reentrant, batch_size)
         self.rows: list[Row] = []  # from before the first step on
         self._records: list[str] = []  # each step's action and measurement, from which all else can be replayed
         self._action: list[int] | None = None  # of the step under way
@@ -140,10 +133,10 @@ class Grower:
         """
         self.decide()
         if loss is not None:
-            self._losses.append(torch.as_tensor(loss).detach())
+            self._losses.append(loss.detach() if isinstance(loss, Tensor) else torch.tensor(float(loss)))
         if planted := self._core.planted:
             self._ranks.average_gradients([weight for slot in planted for weight in slot.parameters])
-        self._core.update(self._lr_factor() if planted else 1.0)
+        self._core.update(self._schedule.factor() if planted else 1.0)
 
     def step(self) -> Row:
         """Validate, probe the seeds and take the next decision. Returns this step's row of the history."""
@@ -157,7 +150,7 @@ class Grower:
         self.decide()
         if self._core.planted and not self._core.updates:
             raise EsperError("The seeds have not learned in this step. Call `update()` after each optimizer step.")
-        self._lr_factor()
+        self._schedule.factor()
         self._measure_and_record()
         return dict(self.rows[-1])
 
@@ -187,15 +180,12 @@ class Grower:
         return Delivery(validator or self.validator, self.course, self.random_seed, self.inherited)
 
     def as_it_stands(self) -> Candidate:
-        constant, seeds = (
-            self._client.constant,
-            [slot.seed for slot in self._core.slots if slot.alpha and slot.seed is not None],
-        )
+        seeds = [slot.seed for slot in self._core.slots if slot.alpha and slot.seed is not None]
         return Candidate(
             step=self.course.steps,
             score=self.rows[-1]["score"],
             loss=self.rows[-1]["loss"],
-            weights=read_weights(self.model, constant, "cpu"),
+            weights=read_weights(self.model, self._client.constant, "cpu"),
             plan=[seed.model_dump() for seed in self.course.plan(0)],
             seeds=[read_weights(seed, (), "cpu") for seed in seeds],
         )
@@ -224,7 +214,7 @@ class Grower:
             "records": list(self._records),
             "action": self._action,
             "losses": list(self._losses),
-            "peak_lr": self._peak_lr,
+            "peak_lr": self._schedule.peak,
             "core": self._core.state_dict(),
             "snapshot": self._snapshot,
             "best": self.best,
@@ -258,7 +248,7 @@ class Grower:
             self._act(state["action"])
         if state["core"] is not None:
             self._core.load_state_dict(state["core"])
-        self._losses, self._peak_lr = list(state["losses"]), state["peak_lr"]
+        self._losses, self._schedule.peak = list(state["losses"]), state["peak_lr"]
         self._snapshot, self.best = state["snapshot"], state["best"]
 
     def _ask(self) -> list[int]:
@@ -275,21 +265,12 @@ class Grower:
         if self.course.state.blended.any():
             guard_saving(self.model, True)
 
-    def _lr_factor(self) -> float:
-        """Where the host's learning rate stands against its peak."""
-        groups = [
-            group
-            for optimizer in self._optimizers[:1]
-            for group in optimizer.param_groups
-            if group.get("lr") is not None
-        ]
-        now = max((float(group["lr"]) for group in groups), default=1.0)
-        planned = (float(group.get("max_lr", group.get("initial_lr", 0))) for group in groups)
-        self._peak_lr = max(self._peak_lr, now, *planned)
-        return now / self._peak_lr if self._peak_lr else 1.0
+    def _measure(self) -> tuple[Measurement, Figures]:
+        probed = self.course.seeds.probe[0].nonzero().flatten().tolist()
+        return self._gauge.measure(probed, self._losses, is_entry=not self.rows)
 
     def _measure_and_record(self) -> None:
-        now, figures, train_loss = self._measure()
+        now, figures = self._measure()
         if not self.rows and not math.isfinite(figures.loss):
             raise EsperError("The validation loss is not finite before any training. Check the data and the model.")
         rolled_back = self._snapshot is not None and bool(self.course.diverged(now))
@@ -299,13 +280,14 @@ class Grower:
             self._core.restore(self._snapshot)
             self._core.begin_step(self.course.steps)
             self._losses = []
-            now, figures, train_loss = self._measure()
+            now, figures = self._measure()
+        train_loss = now.train_loss.item() if self._losses else None
         record = {"action": self._action, "rolled_back": rolled_back, "figures": figures, "train_loss": train_loss}
         self._record(record | {"now": {name: value.tolist() for name, value in vars(now).items()}})
         self._action, self._snapshot, self._losses = None, None, []
         row = self.rows[-1]
         if len(self.rows) == 1 or rank(row["score"], row["loss"]) > rank(self.best["score"], self.best["loss"]):
-            with self._inspecting() if self._ranks.count > 1 else nullcontext():  # for rank 0's buffers
+            with self._gauge.inspecting() if self._ranks.count > 1 else nullcontext():
                 self.best = self.as_it_stands()
 
     def _record(self, record: dict[str, Any]) -> None:
@@ -320,58 +302,9 @@ class Grower:
         quality = self.validator.quality(figures)
         self.rows.append(row_of(self.course, figures.loss, quality, record["train_loss"], record["rolled_back"]))
 
-    @contextmanager
-    def _inspecting(self) -> Iterator[None]:
-        seeds = [slot.seed for slot in self._core.slots if slot.seed is not None]
-        with inspecting(self.model, self.random_seed, *seeds):
-            self._ranks.share_buffers([self.model, *seeds])
-            yield
-
-    def _measure(self) -> tuple[Measurement, Figures, float | None]:
-        core, validator, ranks = self._core, self.validator, self._ranks
-        probed = self.course.seeds.probe[0].nonzero().flatten().tolist()
-        examples = size_of(self._batch) if core.current.loss_is_summed else 1
-        with self._inspecting():
-            whole, *muted = validator.measure([partial(core.muting, slot) for slot in (None, *probed)])
-            sensors = sense(core, lambda: validator.loss(self.model, self._batch) / examples, self.survey.reentrant)
-        if not self.rows:
-            validator.entry = whole
-        by_slot = [whole, *(dict(zip(probed, muted, strict=True)).get(slot, whole) for slot in range(len(core.slots)))]
-        points = torch.tensor([[validator.points(figures) for figures in by_slot]])
-
-        # A batch with every label ignored has a NaN loss and does no harm; one that did shows in validation.
-        losses = torch.stack(
-            [loss.to(device_of(self.model)).float().mean() for loss in self._losses] or [torch.tensor(math.nan)]
-        ).cpu()
-        finite = losses[losses.isfinite()] / examples
-        training = core.training_report(finite if len(finite) else torch.tensor([whole.loss]), sensors, examples=0)
-        validation = Validation(torch.tensor([[figures.loss for figures in by_slot]]), points, torch.zeros(1))
-        now = Measurement.of(Report(training[None], validation), points, core.settings.lifecycle)
-        now = replace(
-            now, **{name: ranks.mean(getattr(now, name)) for name in ("train_loss", "train_variance", "sensors")}
-        )
-        train_loss = now.train_loss.item() if self._losses else None
-        if self._client.owns_training and self._losses and not len(finite):
-            now.train_loss.fill_(math.nan)
-        return now, whole, train_loss
-
 
 def without_seeds(state: State) -> State:
     """The state of a run that never planted anything, from that of one whose seeds have not yet touched the host."""
     records = [json.loads(record) for record in state["records"]]
     waited = [json.dumps(record | {"action": record["action"] and _WAIT}) for record in records]
     return state | {"records": waited, "action": None, "core": None, "snapshot": None}
-
-
-def _check_batches(val: Any) -> None:
-    if isinstance(val, Iterator):
-        raise EsperError("`val` can be read only once. Pass a DataLoader or a list of batches.")
-    one_batch = isinstance(val, Tensor | Mapping) or (
-        isinstance(val, tuple) and any(isinstance(v, Tensor) for v in val)
-    )
-    if (
-        one_batch
-        or not isinstance(val, Iterable)
-        or (isinstance(val, Dataset) and not isinstance(val, IterableDataset))
-    ):
-        raise EsperError("`val` must yield batches. Pass a DataLoader, or a list of them such as [(x, y)].")

@@ -179,8 +179,8 @@ def _try(model: nn.Module, reader: BatchReader, batch: Batch, given: GivenLoss |
         with torch.no_grad(), undisturbed(model):
             scores = tensors_in(logits_of(_call(model.eval(), batch[0])))[objective.place]
         reader = replace(reader, classes=scores.shape[objective.class_axis])
-    elif isinstance(objective, OwnLoss) and reduction.hits is not None and _are_indices(labels):
-        reader = replace(reader, classes=reduction.classes, ignored=reduction.ignored)
+    elif isinstance(objective, OwnLoss) and (seen := reduction.predictions) and _are_indices(labels):
+        reader = replace(reader, classes=seen.scores.shape[1], ignored=seen.ignored)
     if reader.labels and reader.classes and len(reader.labels) > reader.classes:
         raise EsperError(f"There are {len(reader.labels)} labels, but the model's head has {reader.classes} outputs.")
     return reader, objective

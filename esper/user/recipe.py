@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from esper.common.errors import EsperError
 from esper.common.randomness import derive_seed, seeded_everywhere
 from esper.growth.hosts import avoid_nested_tensors, copy_of, device_of, frozen_names, unwrapped, usable_device
+from esper.user.averaging import size_of
 from esper.user.batches import BatchReader, narrowed
 from esper.user.data import Columns, Rows, first_batch, open_source
 from esper.user.feeds import TrainingFeed, ValidationFeed, checking
@@ -102,7 +103,12 @@ class Recipe:
         options: dict[str, Any] = {name: getattr(self.options, name) for name in Options.model_fields}
         if is_twin:
             options["controller"] = "none"
-        client = Client(use_accuracy=self.options.loss is None, owns_training=True, constant=self.constant)
+        client = Client(
+            use_accuracy=self.options.loss is None,
+            owns_training=True,
+            constant=self.constant,
+            batch_size=size_of(self.example),
+        )
         return Grower(model, loss, self.monitor, client=client, **training, **options)
 
     def new_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:

@@ -47,6 +47,7 @@ def inspecting(model: nn.Module, random_seed: int, *seeds: nn.Module) -> Iterato
 class Validator:
     entry: Figures  # of the model as it came; set by whoever measures it first
     reduction: Reduction  # of the first batch
+    batch_size: int  # likewise
 
     def __init__(
         self, model: nn.Module, loss: Loss, batches: Iterable[Any], metric: Any, ranks: Ranks, use_accuracy: bool
@@ -62,8 +63,9 @@ class Validator:
             batch = next(batches, None)
         if batch is None:
             raise EsperError("`val` is empty.")
+        self.batch_size = size_of(batch)
         try:
-            self.reduction = watch(lambda: self.loss(self.model, batch), size_of(batch))[1]
+            self.reduction = watch(lambda: self.loss(self.model, batch), self.batch_size)[1]
         except EsperError:
             raise
         except Exception as error:  # the user's code, which may raise anything
@@ -76,7 +78,7 @@ class Validator:
     def name(self) -> str:
         if self.metric:
             return self.metric.name
-        return "accuracy" if self._use_accuracy and self.reduction.hits is not None else FALL_IN_LOSS
+        return "accuracy" if self._use_accuracy and self.reduction.predictions else FALL_IN_LOSS
 
     @property
     def higher_is_better(self) -> bool:
@@ -86,13 +88,14 @@ class Validator:
         """Call inside `inspecting`. One pass over the data serves every variant of the model."""
         sums = [[0.0] * 4 for _ in variants]
         metrics = [self.metric.start(device_of(self.model)) if self.metric else None for _ in variants]
+        by_accuracy = self.metric is None and self.name != FALL_IN_LOSS
         watched = wholes(self.model) if self.metric else []
         with one_pass(self.batches, "validation") as batches, watching_calls(self.model, watched) as calls:
             for batch in batches:
                 size = size_of(batch)
                 for column, variant in enumerate(variants):
                     with variant():
-                        parts = totals(*watch(partial(self.loss, self.model, batch), size), size)
+                        parts = totals(*watch(partial(self.loss, self.model, batch), size), size, by_accuracy)
                     sums[column] = [total + part for total, part in zip(sums[column], parts, strict=True)]
                     if self.metric:
                         self._feed(metrics[column], calls, batch)
@@ -102,7 +105,7 @@ class Validator:
         ):
             if not weight:
                 raise EsperError("`val` came up empty, or every label in it is ignored. It is read at every step.")
-            value = 100 * hits / max(labels, 1) if self.name != FALL_IN_LOSS else None
+            value = 100 * hits / max(labels, 1) if by_accuracy else None
             if self.metric:  # which may refuse the NaNs of a model that has diverged
                 value = self.metric.value(metric) if math.isfinite(loss) else math.nan
             figures.append(Figures(loss / weight, value))
