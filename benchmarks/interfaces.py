@@ -1,6 +1,6 @@
-"""Time `Grower`, the callback, `grow`, the report and parallel sweeps, and measure what growing gains on Fashion-MNIST.
+"""Time `Grower`, the callback, `grow`, the report and parallel sweeps.
 
-python benchmarks/interfaces.py [grower] [steps] [callback] [grow] [report] [sweep] [fashion] [precision]
+python benchmarks/interfaces.py [grower] [steps] [callback] [grow] [report] [sweep] [precision]
 """
 
 import copy
@@ -26,7 +26,6 @@ import esper
 from esper.analysis.outcomes import run_episodes
 from esper.analysis.statistics import paired_lead
 from esper.reporting.run_folder import format_rows, read_rows
-from esper.tasks.base import Instance, load_task
 from esper.tasks.hosts import CausalTransformer, mlp, pooled_cnn
 
 STEPS, LONG_RUN = 25, 26  # the second in seconds, with a margin over 20
@@ -180,28 +179,6 @@ def sweep() -> None:
     row("two jobs together, against in turn", "at most 1 ×", f"**{together / in_turn:.2f} ×** of {in_turn:.0f} s")
 
 
-def fashion() -> None:
-    """Default settings, on the `fashion_mnist` host, for 25 steps of 2,048 images."""
-    splits = load_task(esper.load_config("task=fashion_mnist")).splits(Instance(0))
-    train, val, (x, y) = (part.take(torch.arange(len(part))) for part in vars(splits).values())
-    accuracy = torch.zeros(2, 5)
-    for seed in range(5):
-        torch.manual_seed(seed)
-        host = pooled_cnn(1, 10)
-        for side, controller in enumerate((None, "none")):
-            result = esper.grow(host, train, val, batches_per_step=32, controller=controller, seed=seed, progress=False)
-            with torch.no_grad():
-                accuracy[side, seed] = (
-                    100 * (torch.cat([*map(result.model, x.split(500))]).argmax(1) == y).float().mean()
-                )
-    grown, plain = accuracy.mean(1).tolist()
-    row(
-        "test accuracy gained by `grow`, 5 seeds",
-        "3 points",
-        f"**{paired_lead(accuracy[0] - accuracy[1])}**: {grown:.1f} against {plain:.1f}",
-    )
-
-
 def precision() -> None:
     """Whether bfloat16 changes the final scores, on Fashion-MNIST with the heuristic."""
     scores = []
@@ -213,8 +190,6 @@ def precision() -> None:
 
 
 if __name__ == "__main__":
-    benchmarks = {
-        function.__name__: function for function in (grower, steps, callback, grow, report, sweep, fashion, precision)
-    }
+    benchmarks = {function.__name__: function for function in (grower, steps, callback, grow, report, sweep, precision)}
     for name in sys.argv[1:] or benchmarks:
         benchmarks[name]()

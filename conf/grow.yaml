@@ -4,5 +4,6 @@ steps: 25
 batch_size: 64
 lr: 0.001 # Adam's, for the host
 seed_lr: 0.002
-slots: 3 # or as many as the host has
+feature_slots: 3 # or as many as the host has; the input and the width come on top
+not_offered: [] # unless they are named, or a policy knows them
 validation_examples: 2048 # at each step; the reported figures use all

@@ -17,3 +17,8 @@ settings.load_profile("quick")
 def one_thread():
     """The tensors here are tiny, and a second thread only gets in the way."""
     torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

@@ -147,7 +147,9 @@ def grow(model, train, val, *blueprints, **options):
     if not blueprints:
         return esper.grow(model, train, val, **options)
     with keeping_every_seed():
-        return esper.grow(model, train, val, controller=planting(*blueprints), **{"compare": False} | options)
+        return esper.grow(
+            model, train, val, controller=planting(*blueprints), **{"compare": False, "slots": 3} | options
+        )
 
 
 def assert_equal(ours, theirs):

@@ -152,3 +152,12 @@ class Lit(lightning.LightningModule):
             scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.8, patience=0, threshold=0.9)
             return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "val_loss"}}
         return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)]
+
+
+def bert():
+    from transformers import BertConfig, BertForSequenceClassification
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
+    mask = (torch.arange(12) < 6 + torch.arange(48)[:, None] % 7).long()
+    data = {"input_ids": counting() * mask, "attention_mask": mask, "labels": counting()[:, 0] % 2}
+    return BertForSequenceClassification(BertConfig(vocab_size=32, **sizes)), data, data

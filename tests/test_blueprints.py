@@ -6,15 +6,18 @@ from esper.common.errors import EsperError
 from esper.growth.blends import BLENDS, Seed
 from esper.growth.blueprints import BLUEPRINTS, Blueprint
 from esper.growth.catalog import Catalog
-from esper.growth.sites import Kind, Mixing, Site
+from esper.growth.sites import Kind, Mixing, Role, Site
 
 SITES = [
     Site("signal", Kind.FEATURE_MAP, 8, (10,), Mixing.FREE),
     Site("image", Kind.FEATURE_MAP, 8, (4, 6), Mixing.FREE),
     Site("tokens", Kind.TOKENS, 16, (6,), Mixing.CAUSAL),
     Site("vector", Kind.VECTOR, 16, ()),
+    Site("ordered input", Kind.VECTOR, 16, (), Mixing.FREE, role=Role.INPUT),
+    Site("image input", Kind.FEATURE_MAP, 3, (4, 6), Mixing.FREE, role=Role.INPUT),
 ]
 FITTING = [(site, name) for site in SITES for name, blueprint in BLUEPRINTS.items() if blueprint.fits(site)]
+FITTING = [(site, name) for site, name in FITTING if site.role is Role.FEATURES or name in ("curve", "input_conv")]
 
 
 @pytest.mark.parametrize("blend", BLENDS)

@@ -11,10 +11,11 @@ import torch
 import torch.nn.functional as F
 from helpers import accuracy, assert_equal, grow, planting
 from lightning import Callback, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from lightning.pytorch.loggers import CSVLogger
 from models import Lit, nonlinear
 from torch.utils.data import DataLoader, TensorDataset
+from torchmetrics import SumMetric
 
 import esper
 from esper.growth.grafts import grafts_of
@@ -107,6 +108,42 @@ def test_a_module_with_only_a_training_step(tmp_path):
     fit(tmp_path, callback := growth(), module=Bare(), max_epochs=2)
     expected = F.cross_entropy(callback.result.model(X), Y, label_smoothing=0.1)
     assert callback.result.loss == pytest.approx(expected.item(), abs=1e-6)
+
+
+class Meter:
+    def __init__(self):
+        self.count = 0
+
+
+class Tallying(Lit):
+    """It keeps its tallies in many ways, runs the model twice, and logs a score that has a gradient but no loss."""
+
+    def __init__(self):
+        super().__init__()
+        self.kept, self.total, self.meter = {"sizes": [], "metric": SumMetric()}, torch.zeros(()), Meter()
+
+    def on_validation_epoch_start(self):
+        self.fresh = []
+
+    def validation_step(self, batch, batch_idx):
+        self.kept["sizes"].append(len(batch[0])), self.kept["metric"].update(1), self.fresh.append(self(batch[0]))
+        self.total += 1
+        self.meter.count += 1
+        self.logger.log_metrics({"seen": 1})
+        self.log("val_dice", (self(batch[0]).softmax(1)[:, 1] * batch[1]).mean())
+
+
+def test_a_modules_own_tallies_see_only_its_own_validation(tmp_path):
+    module, _ = fit(tmp_path, callback := growth(), module=Tallying(), max_epochs=2, num_sanity_val_steps=0)
+    assert module.kept["sizes"] == [100, 100, 56] * 2
+    assert module.kept["metric"].compute() == module.total == module.meter.count == 6
+    for result in (callback.result, grow(Tallying(), *nonlinear()[1:], steps=2)):
+        assert result.loss == pytest.approx(F.cross_entropy(result.model(X), Y, label_smoothing=0.1).item(), abs=1e-6)
+
+
+def test_weight_averaging_may_come_after_the_callback(tmp_path):
+    module, _ = fit(tmp_path, callback := growth(), WeightAveraging(), max_epochs=4)
+    assert len(grafts_of(module)) == 2 and len(callback.result.history) == 4
 
 
 def test_ctrl_c_leaves_a_result(tmp_path):

@@ -80,7 +80,6 @@ def test_an_npz_as_users_save_it_gives_the_same_model(variant, clean, tmp_path):
         ({"x": PIXELS, "y": np.where(np.arange(120) == 9, np.nan, LABELS)}, "NaN.*row 9"),
         ({"x": PIXELS[..., :3], "y": LABELS}, "ambiguous"),
         ({"x": PIXELS, "y": np.eye(3)[LABELS]}, "one-hot"),
-        ({"x": PIXELS, "y": LABELS + 0.5}, "fractions"),
         ({"x": PIXELS, "y": 25 + 7 * (np.arange(120) % 40)}, "40 distinct whole numbers.*labels=classes"),
         ({"x": PIXELS, "y": np.arange(120).clip(max=29)}, "30 distinct whole numbers"),
         ({"x": PIXELS, "y": LABELS * 0}, "1 distinct labels"),
@@ -94,6 +93,33 @@ def test_a_bad_npz_is_named(tmp_path, arrays, message):
 
 def test_an_ambiguous_layout_can_be_settled(tmp_path):
     assert load_task(custom(tmp_path, "task.data.channels=last", x=PIXELS[..., :2], y=LABELS)).channels == 2
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_quantity_is_scored_by_r_squared_and_predicted_in_its_own_units(whole, tmp_path):
+    x = DRAW.normal(size=(300, 4))
+    y = 500 + 80 * x[:, 0] + 20 * DRAW.normal(size=300)
+    overrides, y = (["task.data.labels=quantity"], y.round().astype(int)) if whole else ([], y)
+    with GrowthEnv(custom(tmp_path, *overrides, "env.batches_per_step=10", x=x, y=y)) as env:
+        result = grow_one(env, FixedSchedules([[Planting(step=0, slot=0, blueprint="mlp")]]), progress=False)
+        held_out, task = env.setup.task.splits(None).validation, env.setup.task
+    targets = held_out.targets * task.metadata()["target_std"] + task.metadata()["target_mean"]
+    assert set(targets.round().tolist()) <= set(y.round().tolist()) and result.metric == "100 × R²"
+    explained = 1 - (result.model(held_out.inputs) - targets).square().mean() / targets.var(correction=0)
+    assert result.quality == pytest.approx(100 * explained.item(), abs=1e-2) and result.quality > 80
+
+
+def test_a_policy_trains_on_a_regression_with_a_host_of_ones_own(tmp_path):
+    np.savez(tmp_path / "data.npz", x=(x := DRAW.normal(size=(120, 12))), y=x[:, :3])
+    run_here(
+        tmp_path / "run",
+        "task=custom",
+        f"task.data.path={tmp_path / 'data.npz'}",
+        "task.data.labels=quantity",
+        *OWN_HOST,
+    )
+    summary = json.loads((tmp_path / "run/summary.json").read_text())
+    assert summary["metric"] == "100 × R²" and 10 < summary["test"]["none"]["quality"] < 100
 
 
 def test_many_classes_are_taken_as_such_if_they_are_numbered_or_the_user_says_so(tmp_path):

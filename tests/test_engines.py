@@ -28,6 +28,7 @@ HOSTS = {
         "env.host_grad_clip=0.1",
         "env.seed_grad_clip=0.1",
     ),
+    "warm-up and cosine decay": ("task.schedule=cosine", "task.warmup=0.2"),
     "BatchNorm images": synthetic(),
     "BatchNorm signals": synthetic("SyntheticSignals"),
     "frozen host": (*synthetic(), "env.freeze_host=true"),
@@ -93,6 +94,18 @@ def test_results_do_not_depend_on_the_number_of_workers():
         shared = play(env.start(env.instances("train", (0, 0, 1, 2))), mixed_schedules())
         torch.testing.assert_close(shared.losses, alone.losses, atol=1e-5, rtol=0)
         torch.testing.assert_close(shared.deliver(3).state_dict(), models[3], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_hosts_and_seeds_follow_the_schedule(engine, monkeypatch):
+    env = small_env(f"env.engine={engine}", "task.schedule=cosine", "task.warmup=0.2")
+    factors = [factor for step in range(10) for factor in env.setup.task.lr_factors(step)]
+    assert [factors[n] for n in (0, 5, 6, 14, 18)] == pytest.approx([1 / 6, 1, 1, 0.75, 0.5]) and factors[-1] < 0.01
+    monkeypatch.setattr(env.setup.task, "lr_factors", lambda step: [float(step < 7)] * 3)
+    episodes = play(env.start(env.instances("train", [0])), mixed_schedules())
+    assert episodes.state.active.all() and not episodes.now.movement.any()
+    still = play(env.start(env.instances("train", [0])), NoGrowth()).losses[0]
+    assert still[6] != still[7] == still[9]
 
 
 def register(monkeypatch, name, build):

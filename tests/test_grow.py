@@ -164,6 +164,31 @@ def test_a_frozen_host_trains_its_head_and_what_is_named(trainable, trained):
     assert result.model[1].running_mean.any() == ("1" in trained)
 
 
+def test_a_frozen_host_trains_every_head():
+    class TwoHeads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.label, self.size = nn.Linear(12, 8), nn.Linear(8, 3), nn.Linear(8, 1)
+
+        def forward(self, x, labels):
+            return F.cross_entropy(self.label(hidden := self.body(x)), labels) + self.size(hidden).square().mean()
+
+    class AroundALanguageModel(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.label, self.size = gpt2()[0], nn.Linear(8, 3), nn.Linear(32, 8)
+
+        def forward(self, tokens):
+            return self.label(self.size(self.body(tokens).logits[:, -1]))
+
+    for model, data in ((TwoHeads(), (X, Y)), (AroundALanguageModel(), (counting(), Y[:48]))):
+        grown = grow(model, data, data, steps=1, freeze_host=True).model
+        assert {name.split(".")[0] for name, each in grown.named_parameters() if each.requires_grad} == {
+            "label",
+            "size",
+        }
+
+
 def test_a_frozen_transformer_trains_its_whole_classifier_but_not_a_vocabulary():
     config = transformers.DistilBertConfig(vocab_size=32, dim=16, n_layers=2, n_heads=2, hidden_dim=16, num_labels=3)
     data = {"input_ids": counting(), "labels": counting()[:, 0] % 3}
@@ -177,7 +202,7 @@ def test_a_frozen_transformer_trains_its_whole_classifier_but_not_a_vocabulary()
 def test_a_batch_norm_that_the_user_froze_keeps_its_statistics(freeze):
     model, train, val = mlp()
     freeze(model[1])
-    result = grow(model, train, val, steps=2)
+    result = grow(model, train, val)
     assert result.step and not result.model[1].running_mean.any()
     assert grow(mlp()[0].eval(), train, val, steps=2).model[1].running_mean.any()  # as `from_pretrained` leaves it
 
@@ -360,7 +385,7 @@ def test_a_registered_blueprint_is_planted_and_learns(controller):
 
     with patch.dict(BLUEPRINTS), keeping_every_seed():
         esper.register_blueprint("mine", fits=lambda site: site.kind == "vector")(mine)
-        result = grow(*mlp(), controller=controller, blueprints="mine", steps=16, compare=False)
+        result = grow(*mlp(), controller=controller, blueprints="mine", steps=25, compare=False)
         assert {seed.blueprint for seed in result.plan} == {"mine"}
         assert all(graft.seed.body[1].weight.any() for graft in grafts_of(result.model).values())
         with pytest.raises(esper.EsperError, match="built-in"):
@@ -459,7 +484,7 @@ X, Y = blobs(64)
         ({"device": "gpu"}, "device=gpu cannot be used"),
         ({"controller": SimpleNamespace(reset=id, act=lambda observation: "wait")}, r"shape \[1, 8\], not str"),
         ({"controller": 3}, "an object with `reset` and `act`"),
-        ({"controller": "fixed", "blueprints": "lora"}, "plants conv_small or mlp_small at '4'.*are: lora"),
+        ({"controller": "fixed", "blueprints": "lora"}, "conv_small or mlp_small at '4'.*are: lora"),
         ({"metric": F.l1_loss}, "direction"),
         ({"scheduler": lambda optimizer: None}, "total number of minibatches"),
         ({"freeze_host": True, "trainable": "heed"}, "no module or parameter named 'heed'"),
@@ -470,6 +495,10 @@ X, Y = blobs(64)
         ({"train": iter([(X, Y)])}, "only once"),
         ({"train": (X, Y + 0.5)}, "Pass `loss`"),
         ({"train": X}, "no labels"),
+        ({"train": list(DataLoader(TensorDataset(X, Y), 16))}, "could hold batches or examples"),
+        ({"optimizer": lambda weights: torch.optim.SGD([*weights, X], 0.1)}, "not the model's"),
+        ({"metric": (lambda output, y: {"a": 1}, "max")}, "one number"),
+        ({"scheduler": torch.optim.lr_scheduler.OneCycleLR}, "total number of minibatches"),
         ({"train": (X[:, :5], Y)}, r"fails on a batch of torch.float32 \[16, 5\]"),
         ({"model": nn.Linear(12, 3)}, "no usable site"),
         (

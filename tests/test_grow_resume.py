@@ -10,6 +10,7 @@ from models import Lit, nonlinear
 from torch import nn
 from torch.optim.lr_scheduler import CosineAnnealingLR, OneCycleLR
 from torch.utils.data import DataLoader, TensorDataset
+from torchmetrics.classification import MulticlassF1Score
 
 import esper
 from esper.user.out_folder import OutFolder
@@ -82,6 +83,19 @@ def test_another_call_is_refused_and_harms_nothing(change, named, tmp_path):
     with pytest.raises(esper.EsperError, match=named):
         grow(**same | change)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    "metrics",
+    [
+        [MulticlassF1Score(2, average=average) for average in ("micro", "macro")],
+        [(lambda z, y, n=n: n * F.cross_entropy(z, y), "min") for n in (1, 2)],
+    ],
+)
+def test_another_metric_of_the_same_name_is_refused(metrics, tmp_path):
+    grow(*nonlinear(), steps=1, out=tmp_path, metric=metrics[0])
+    with pytest.raises(esper.EsperError, match="another metric"):
+        grow(*nonlinear(), steps=1, out=tmp_path, metric=metrics[1])
 
 
 def test_a_damaged_checkpoint_or_a_folder_of_other_results_is_refused(tmp_path):

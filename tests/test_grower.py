@@ -73,7 +73,8 @@ def test_until_a_seed_is_blended_the_users_run_is_bit_for_bit_their_own(controll
     assert grown.losses == plain.losses and all(module.training for module in grown.model.modules())
     assert_equal(grown.model.state_dict(), plain.model.state_dict())
     assert_equal(grown.optimizer.state_dict()["state"], plain.optimizer.state_dict()["state"])
-    assert (grown.grower.history[-1]["stage/2"] == "TRAINING") == (controller != "none")
+    stages = [grown.grower.history[-1][f"stage/{site}"] for site in ("2", "input", "width")]
+    assert stages == ["DORMANT" if controller == "none" else "TRAINING"] * 3
 
 
 def test_a_step_leaves_gradients_and_modes_as_they_are():

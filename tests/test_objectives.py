@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from models import blobs, counting, gpt2, mlp
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+from torchmetrics.text import Perplexity
 
 import esper
 from esper.user.averaging import totals, watch
@@ -158,6 +159,9 @@ LOSSES = {
     "with a penalty": (lambda z, y: 0.1 * torch.ones(9).sum() + F.cross_entropy(z.mT, y, ignore_index=0), 1),
     "sum": (lambda z, y: F.cross_entropy(z.mT, y, reduction="sum"), 70),
     "half a sum": (lambda z, y: (z[..., 0] - y).square().sum() / 2, 70),
+    "stacked terms": (lambda z, y: torch.stack([F.cross_entropy(z.mT, y), z.square().mean()]).sum(), 1),
+    "a sum of means": (lambda z, y: (z[..., 0] - y).square().mean(0).sum(), 1),
+    "times a reciprocal": (lambda z, y: F.cross_entropy(z.mT, y, reduction="sum") * (1 / len(y)), 1),
     "mean": (lambda z, y: (z[..., 0] - y).abs().mean(), 1),
 }
 
@@ -193,6 +197,11 @@ NAMES = np.array(["ant", "mole", "zebra"])[Y]
         ((X, Y, WEIGHTS), {}, lambda z: weighted(z, Y, WEIGHTS)),
         ({"input": X, "y": Y, "sample_weight": WEIGHTS}, {}, lambda z: weighted(z, Y, WEIGHTS)),
         (DataLoader(TensorDataset(X, Y, WEIGHTS), 16), {"loss": weighted}, lambda z: weighted(z, Y, WEIGHTS)),
+        (
+            (X, Y, WEIGHTS),
+            {"loss": lambda z, y, weights=None: weighted(z, y, weights)},
+            lambda z: weighted(z, Y, WEIGHTS),
+        ),
         ((X, NAMES), {}, lambda z: F.cross_entropy(z, Y)),
         ((X, NAMES.astype(object)), {"loss": nn.CrossEntropyLoss()}, lambda z: F.cross_entropy(z, Y)),
         (DataLoader([*zip(X, NAMES.tolist(), strict=True)], 16), {}, lambda z: F.cross_entropy(z, Y)),
@@ -244,3 +253,14 @@ def test_a_model_that_takes_the_whole_dict_and_returns_its_loss():
     data = {"pixels": X, "label": Y}
     result = grow(Whole(*mlp()[0]), data, data, steps=2)
     assert result.loss == pytest.approx(result.model(data).item(), abs=1e-5) and result.metric == "accuracy"
+
+
+def test_sample_weights_that_could_be_labels_after_an_optional_input_are_refused():
+    with pytest.raises(esper.EsperError, match="ambiguous"):
+        grow(Named("tensor", tokens=False), (X, Y, torch.ones(70)), (X, Y, torch.ones(70)))
+
+
+def test_a_causal_models_metric_gets_the_labels_as_its_loss_shifted_them():
+    data = {"input_ids": counting(), "labels": counting()}
+    result = grow(gpt2()[0], data, data, steps=2, metric=Perplexity())
+    assert result.step and result.quality == pytest.approx(result.model(**data).loss.exp().item(), rel=1e-4)

@@ -6,7 +6,9 @@ max_live: 3
 hold: 2 # steps in HOLDING before the verdict
 last_steps: 8 # nothing germinates this close to the end
 first_slot: 1.0 # 0 is the earliest, 1 the latest; the rotation goes backwards from there
-blueprints: [mixer, mixer, conv_light, mlp_small, mlp_small, lora_large] # any others on offer follow these
+at_once: [width, input] # these slots germinate from step 0 on, plateau or not: late, they are worth much less
+# The rotation; any others on offer follow these.
+blueprints: [widen, input_conv, curve, short_conv, short_conv, mixer, mixer, conv_light, mlp_small, mlp_small, lora_large]
 blend: add
 dwell: 1
 seed_lr: 1

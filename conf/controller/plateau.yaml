@@ -8,3 +8,4 @@ patience: 3
 min_gain: 0.5
 max_live: 1
 last_steps: 5
+at_once: []

@@ -3,7 +3,7 @@ data:
   path: null
   dataset: {} # task=custom: a Dataset by _target_, in place of a path
   channels: null # task=custom: first, last or none, where the shape does not tell
-  labels: null # task=custom: classes, where many whole numbers could also be a quantity
+  labels: null # task=custom: classes or quantity, where whole numbers could be either
 host: {} # task=custom: an nn.Module by _target_
 sites: [block2, block1, block3, block2.act, block3.act] # the first slots.count are used; null finds them
 optimizer: # the host's; seeds use Adam
@@ -11,3 +11,5 @@ optimizer: # the host's; seeds use Adam
   lr: 0.01
   fused: true
 seed_lr: 0.01
+schedule: constant # or cosine, down to 0 at the episode's end; the seeds follow it
+warmup: 0.0 # the share of the episode over which the rates first rise from 0

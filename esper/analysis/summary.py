@@ -29,6 +29,7 @@ def summarize(env: GrowthEnv, controller: Controller, count: int) -> dict[str, A
     return {
         "format": FORMAT,
         "instances": count,
+        "metric": env.setup.task.objective.quality_name,
         "validation_gain": (ours.validation_score - theirs["none"].validation_score).mean().item(),
         "test": {
             key: {
@@ -48,7 +49,7 @@ def summarize(env: GrowthEnv, controller: Controller, count: int) -> dict[str, A
 
 
 def print_summary(summary: dict[str, Any], name: str, console: Console) -> None:
-    table = Table("", "accuracy", "score", "lead in accuracy", "lead in score", box=None)
+    table = Table("", summary["metric"], "score", f"lead in {summary['metric']}", "lead in score", box=None)
     for key, means in summary["test"].items():
         leads = [str(Lead(**summary["lead"][key][field])) for field in ("quality", "score")] if key in _LABELS else []
         table.add_row(_LABELS.get(key, name), f"{means['quality']:.2f}", f"{means['score']:.2f}", *leads)

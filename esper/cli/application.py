@@ -16,7 +16,6 @@ from esper.env.vector import GrowthEnv
 from esper.reporting.page import write_report
 from esper.reporting.run_folder import FORMAT
 from esper.user.result import Result
-from esper.user.validation import FALL_IN_LOSS
 
 
 def apply(config: ApplyConfig, job: Job) -> None:
@@ -78,7 +77,7 @@ def grow_one(env: GrowthEnv, controller: Controller, progress: bool) -> Result:
             for seed, gain, cost in zip(plan, contributions.tolist(), costs.tolist(), strict=True)
         ],
         sites=env.setup.sites,
-        metric="accuracy" if task.objective.has_accuracy else FALL_IN_LOSS,
+        metric=task.objective.quality_name,
         quality_before=quality_before[0, 0].item(),
         quality=episodes.now.quality[0].item(),
         loss_before=entry.loss[0, 0].item(),

@@ -22,7 +22,7 @@ class DataConfig(Section):
     path: Annotated[Path, AfterValidator(Path.expanduser)] | None
     dataset: Target
     channels: Literal["first", "last", "none"] | None
-    labels: Literal["classes"] | None
+    labels: Literal["classes", "quantity"] | None
 
 
 class TaskConfig(Section):
@@ -33,6 +33,8 @@ class TaskConfig(Section):
     sites: list[str] | None
     optimizer: Target
     seed_lr: PositiveFloat
+    schedule: Literal["constant", "cosine"]
+    warmup: Annotated[float, Field(ge=0, lt=1)]
 
 
 class SlotsConfig(Section):

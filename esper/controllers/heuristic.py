@@ -10,6 +10,7 @@ from torch import Tensor
 from esper.controllers.base import Options, first_legal
 from esper.growth.blueprints import find_blueprint
 from esper.growth.observation import Observation
+from esper.growth.sites import Role
 from esper.lifecycle.actions import CHOICES, Op
 
 
@@ -21,6 +22,7 @@ class Rules(Options):
     hold: NonNegativeInt  # steps in HOLDING before the verdict
     last_steps: NonNegativeInt  # nothing germinates this close to the end, though the first 40 % are always open
     first_slot: Annotated[float, Field(ge=0, le=1)]  # 0 is the earliest, 1 the latest; it rotates backwards
+    at_once: list[Role] = []  # noqa: RUF012  # slots of these roles get their first seed without waiting
     blueprints: list[str]  # the rotation; any others on offer follow these
 
 
@@ -50,6 +52,7 @@ class Heuristics:
         longest = max(map(len, rotations))
         self._rotation = torch.tensor([rotation + rotation[-1:] * (longest - len(rotation)) for rotation in rotations])
         self._next = torch.zeros(observation.envs, 1, 1, dtype=torch.long)
+        self._at_once = torch.tensor([[site.role in rule.at_once for site in observation.sites] for rule in self._each])
         self._tries = torch.zeros(observation.envs, slots)
 
     def act(self, observation: Observation) -> Tensor:
@@ -60,6 +63,8 @@ class Heuristics:
         grow &= (observation.step >= rule["start_step"]) & (
             observation.step < (observation.steps - rule["last_steps"]).clamp(min=0.4 * observation.steps)
         )
+
+        grow = grow | (self._at_once & (self._tries == 0))
 
         # The slot that has been tried least, and the next blueprint in the rotation that fits it.
         turn = ((rule["first_slot"] * (slots - 1)).round() - torch.arange(slots)) % slots

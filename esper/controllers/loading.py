@@ -9,7 +9,7 @@ from esper.controllers.base import Controller
 from esper.controllers.policy_files import load_policy, read_checkpoint
 from esper.controllers.tamiyo import PolicyController
 from esper.growth.catalog import Catalog
-from esper.growth.sites import Kind
+from esper.growth.sites import Kind, Role
 
 SHIPPED_POLICY = Path(__file__).with_name("tamiyo.safetensors")
 # The kinds of site where it beat the heuristic on a task that it never trained on; see docs/results.md.
@@ -17,12 +17,16 @@ _POLICY_WINS = {Kind.FEATURE_MAP}
 
 
 def _suits_the_policy(catalog: Catalog) -> bool:
-    """Not if a blueprint of the user's own is on offer, which it would never pick."""
-    if not all(site.kind in _POLICY_WINS for site in catalog.sites):
+    """Not if a slot or a blueprint that it never met is on offer."""
+    if not all(site.kind in _POLICY_WINS and site.role is Role.FEATURES for site in catalog.sites):
         return False
     known = read_checkpoint(SHIPPED_POLICY)["esper"]["policy"]["blueprints"]
     offered = {name for name, fits in zip(catalog.names, catalog.fits.any(0), strict=True) if fits}
     return offered <= set(known)
+
+
+def is_a_policy(controller: object) -> bool:
+    return controller == "tamiyo" or (isinstance(controller, str | Path) and bool(Path(controller).suffix))
 
 
 def controller_named(name: str | Path | None, catalog: Catalog, greedy: bool = True) -> Controller:

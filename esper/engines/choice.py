@@ -23,7 +23,7 @@ from esper.engines.stacking import Stacked
 from esper.engines.workers import WorkerPool, keep_freed_memory
 from esper.growth.catalog import Catalog
 from esper.growth.reports import Seeds
-from esper.growth.sites import Kind
+from esper.growth.sites import Kind, Role
 from esper.tasks.base import Task
 from esper.tasks.objectives import Classification
 
@@ -90,6 +90,8 @@ def build_engine(task: Task, catalog: Catalog, choice: EngineChoice) -> Engine:
 
 def why_unfusable(task: Task, catalog: Catalog) -> str | None:
     """Tries the fused form of the host and of every blueprint against the plain one."""
+    if any(site.role is not Role.FEATURES for site in catalog.sites):
+        return "it has a slot for its input or its width"
     inputs, targets = task.example_batch()
     if not isinstance(task.objective, Classification) or not isinstance(inputs, Tensor) or targets.ndim != 1:
         return "the task is not plain classification"

@@ -131,7 +131,8 @@ class FusedEngine(LocalEngine):
         self._at_slot = at_slot
         losses, norms, examples = [], [], 0
         batches = self._batches(envs, lambda instance: self.task.train_batches(instance, step))
-        for (inputs, targets), is_last in minibatches(batches, learn):
+        factors = self.task.lr_factors(step)
+        for ((inputs, targets), is_last), factor in zip(minibatches(batches, learn), factors, strict=False):
             if is_last:
                 taps.extend(Tap(partial(_for_sensors, count, slot.site.width)) for slot in slots)
             logits = _by_row(self._host.module(inputs), count)
@@ -143,7 +144,7 @@ class FusedEngine(LocalEngine):
             losses.append(loss.detach())
             examples += len(inputs)
             if learn:
-                pack.update(gradient, norms[-1], clip, lr)
+                pack.update(gradient, norms[-1], clip, lr * factor)
         if learn:
             pack.store()
         return Training(

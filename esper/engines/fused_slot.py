@@ -74,7 +74,9 @@ class FusedSlot:
         batch, positions = features.shape[0], self.site.positions
         if self._only_alpha is not None:  # with a single row there is nothing to gather
             body, blend = self._body_calls[0][1], self.blends[0].stacked.module
-            grown, change = grow_alone(features, lambda x: blend(x, body(x)), self._only_alpha, leak, penalty / batch)
+            grown, change = grow_alone(
+                features, features, lambda x: blend(x, body(x)), self._only_alpha, leak, penalty / batch
+            )
             if tap:
                 tap.keep("change", change)
             return grown

@@ -47,7 +47,8 @@ class LoopEngine(LocalEngine):
     def _train_host(self, grower: GrowerCore, instance: Instance, step: int, learn: bool) -> Training:
         objective, losses, examples = self.task.objective, [], 0
         grower.begin_step(step)
-        for batch, is_last in minibatches(self.task.train_batches(instance, step), learn):
+        batches = minibatches(self.task.train_batches(instance, step), learn)
+        for (batch, is_last), factor in zip(batches, self.task.lr_factors(step), strict=False):
             examples += objective.batch_size(batch)
             if is_last:
                 grower.start_taps()
@@ -61,9 +62,10 @@ class LoopEngine(LocalEngine):
                     weights = optimizer.param_groups[0]["params"]
                     nn.utils.clip_grad_norm_(weights, self.config.host_grad_clip, foreach=True)
                 if learn:
+                    optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * factor
                     optimizer.step()
                 optimizer.zero_grad()
-            grower.update(learn=learn)
+            grower.update(factor, learn)
         return grower.training_report(torch.stack(losses), grower.read_taps(), examples)
 
     def _evaluate(self, seeds: Seeds, split: Split) -> tuple[Tensor, Tensor]:

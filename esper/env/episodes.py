@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import get_args
 
 import torch
 from torch import Tensor, nn
@@ -42,15 +43,15 @@ class Episodes(Course):
         self._ungrown_flops = torch.ones_like(self.host_flops)
 
         report = self.engine.reset(self.instances, self.seeds)
-        self._entry_loss: dict[Split, Tensor] = {"monitor": report.validation.loss[:, :1]}
         if not report.validation.loss.isfinite().all():
             raise EsperError("The validation loss is not finite before any training. Check the data and the model.")
+        # The losses from which a fall is measured.
+        self._reference: dict[Split, Tensor] = {"monitor": report.validation.loss[:, :1]}
+        if not setup.task.objective.has_accuracy:  # that fall is then the quality, so it is taken on the same data
+            self._reference = {split: self._reference_on(split) for split in get_args(Split)}
         self.begin(self._measure(report, "monitor"))
         self.history: list[Moment] = []
         self._keep_moment("monitor", rolled_back=~self.last_success)
-        if not setup.task.objective.has_accuracy:  # quality is then relative to the entry loss on the same data
-            for split in ("validation", "test"):
-                self._entry_loss[split] = self.engine.evaluate(self.seeds, split).loss[:, :1]
 
     @property
     def standing(self) -> Standing:
@@ -95,8 +96,12 @@ class Episodes(Course):
     def deliver(self, env: int) -> nn.Module:
         return self.engine.deliver(self.seeds, env)
 
+    def _reference_on(self, split: Split) -> Tensor:
+        known = [self.setup.task.reference_loss(instance, split) for instance in self.instances]
+        return self.engine.evaluate(self.seeds, split).loss[:, :1] if None in known else torch.tensor(known)[:, None]
+
     def _loss_fall(self, loss: Tensor, split: Split) -> Tensor:
-        return percent_fall(self._entry_loss[split if split in self._entry_loss else "monitor"], loss)
+        return percent_fall(self._reference[split if split in self._reference else "monitor"], loss)
 
     def _quality(self, validation: Validation, split: Split) -> Tensor:
         has_accuracy = self.setup.task.objective.has_accuracy

@@ -28,7 +28,7 @@ class Setup:
         with seeded("flops", device=task.device), torch.enable_grad():  # inference fast paths go uncounted
             flops = [count_flops(lambda host=host: task.objective(host, batch)) for host in hosts]  # type: ignore[misc]
         self.host_flops = (torch.tensor(flops, dtype=torch.float64) / task.objective.batch_size(batch)).clamp(min=1)
-        self.budget = budget_of(self.host_parameters, config.env.param_budget)
+        self.budget = budget_of(self.host_parameters, config.env.param_budget, self.sites)
 
         self.catalog = Catalog(self.sites, config.actions.blueprints, int(self.budget.max()))
         check_memory(config, self.catalog, int(self.host_parameters.max()))

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from esper.common.settings import BlendName
 from esper.growth.blueprints import Blueprint
 from esper.growth.layers import ChannelAffine
-from esper.growth.sites import Site
+from esper.growth.sites import Role, Site
 
 
 def blended(features: Tensor, change: Tensor, alpha: float) -> Tensor:
-    return features.add(change, alpha=alpha)
+    return features.add(change.to(features.dtype), alpha=alpha)
 
 
 class Blend(nn.Module):
@@ -54,13 +54,15 @@ class Seed(nn.Module):
 
     def __init__(self, site: Site, blueprint: Blueprint, blend: BlendName) -> None:
         super().__init__()
+        blend = "add" if site.role is Role.WIDTH else blend
         self.blueprint, self.blend_name = blueprint.name, blend
         self.body = blueprint.build(site)
         self.blend = BLENDS[blend](site)
 
-    def forward(self, features: Tensor) -> Tensor:
+    def forward(self, features: Tensor, branch: int | None = None) -> Tensor:
+        """A seed with several branches gets the source of one, and only ever adds."""
         own = features.to(next(self.body.parameters()).dtype)
-        change: Tensor = self.blend(own, self.body(own))
+        change: Tensor = self.blend(own, self.body(own)) if branch is None else self.body[branch](own)  # type: ignore[index]
         return change.to(features.dtype)
 
     def match(self, host: nn.Module) -> Self:

@@ -3,12 +3,23 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from torch import nn
 
 from esper.common.errors import EsperError, unknown
-from esper.growth.layers import ChannelAffine, ChannelAttention, PositionMixer, SelfAttention, activation, zeroed
-from esper.growth.sites import Kind, Mixing, Site
+from esper.growth.layers import (
+    ChannelAffine,
+    ChannelAttention,
+    Curve,
+    PositionMixer,
+    SelfAttention,
+    ShortConv,
+    activation,
+    zeroed,
+)
+from esper.growth.sites import Kind, Mixing, Role, Site
+from esper.growth.widening import widening
 
 Builder = Callable[[Site], nn.Module]
 
@@ -21,15 +32,16 @@ class Blueprint:
 
 
 BLUEPRINTS: dict[str, Blueprint] = {}
+BUILT_IN: set[str] = set()
 
 
 def register_blueprint(name: str, fits: Callable[[Site], bool]) -> Callable[[Builder], Builder]:
     """Decorate a function from a `Site` to a module whose output has its input's shape and starts at zero."""
 
     def register(build: Builder) -> Builder:
-        if name in BLUEPRINTS and BLUEPRINTS[name].build.__module__ == __name__:
+        if name in BUILT_IN:
             raise EsperError(f"{name!r} is a built-in blueprint; choose another name.")
-        BLUEPRINTS[name] = Blueprint(name, build, fits)
+        BLUEPRINTS[name] = Blueprint(name, build, lambda site: site.role is not Role.WIDTH and fits(site))
         return build
 
     return register
@@ -144,3 +156,28 @@ def self_attention(site: Site) -> nn.Module:
     attention = SelfAttention(site.width, inner, heads=2, causal=site.mixing is Mixing.CAUSAL)
     zeroed(attention.out)
     return nn.Sequential(nn.LayerNorm(site.width, elementwise_affine=False), attention)
+
+
+register_blueprint(
+    "short_conv", fits=lambda s: s.kind is Kind.TOKENS and len(s.positions) == 1 and s.mixing is not Mixing.NONE
+)(ShortConv)
+register_blueprint("curve", fits=lambda site: site.role is Role.INPUT)(Curve)
+
+
+@register_blueprint(
+    "input_conv", fits=lambda s: s.role is Role.INPUT and s.mixing is Mixing.FREE and s.kind is not Kind.TOKENS
+)
+def input_conv(site: Site) -> nn.Module:
+    if site.kind is Kind.FEATURE_MAP:
+        kernel = 5 if len(site.positions) == 1 else 3
+        return _two_convs(site, 8, kernel, kernel)
+    signal = Site(site.name, Kind.FEATURE_MAP, 1, (site.width,), Mixing.FREE)
+    return nn.Sequential(nn.Unflatten(1, signal.shape), input_conv(signal), nn.Flatten())
+
+
+# Each adds about this share of the host's parameters.
+WIDENINGS = {"widen_small": 0.5, "widen": 1.0, "widen_large": 2.5}
+for _name, _share in WIDENINGS.items():
+    BLUEPRINTS[_name] = Blueprint(_name, partial(widening, share=_share), lambda site: site.role is Role.WIDTH)
+OF_ROLE = {Role.INPUT: ["curve", "input_conv"], Role.WIDTH: list(WIDENINGS)}
+BUILT_IN.update(BLUEPRINTS)

@@ -9,17 +9,18 @@ from torch.utils.flop_counter import FlopCounterMode
 from esper.common.errors import EsperError
 from esper.common.randomness import seeded
 from esper.growth.blends import BLENDS, Seed
-from esper.growth.blueprints import BLUEPRINTS, find_blueprint
-from esper.growth.sites import Site
+from esper.growth.blueprints import BLUEPRINTS, WIDENINGS, find_blueprint
+from esper.growth.sites import Role, Site
 from esper.lifecycle.actions import CHOICES
 
 _MIN_BUDGET, _MAX_BUDGET = 10_000, 2**62
 
 
-def budget_of(host_parameters: Tensor, limit: int | None) -> Tensor:
+def budget_of(host_parameters: Tensor, limit: int | None, sites: Sequence[Site]) -> Tensor:
     """How many parameters each host may gain."""
     if limit is None:
-        return host_parameters.clamp(min=_MIN_BUDGET)
+        widens = any(site.role is Role.WIDTH for site in sites)  # the widest seed then gets room of its own
+        return host_parameters.clamp(min=_MIN_BUDGET) + (max(WIDENINGS.values()) * widens * host_parameters).long()
     return torch.full_like(host_parameters, min(limit, _MAX_BUDGET))
 
 
@@ -47,14 +48,23 @@ class Catalog:
         self.fits = torch.zeros(shape, dtype=torch.bool)
         self.parameters = torch.zeros(shape, dtype=torch.long)
         self.flops = torch.zeros(shape, dtype=torch.float64)  # forward, for one example
-        self.blend_parameters = torch.tensor(
-            [[count_parameters(BLENDS[blend](site)) for blend in CHOICES["blend"]] for site in self.sites]
-        )
+        self.only_adds = torch.tensor([site.role is Role.WIDTH for site in self.sites])
+        blends = [[count_parameters(BLENDS[blend](site)) for blend in CHOICES["blend"]] for site in self.sites]
+        self.blend_parameters = torch.tensor(blends) * ~self.only_adds[:, None]
         with seeded("catalog"), torch.no_grad():
             for slot, site in enumerate(self.sites):
                 for index, blueprint in enumerate(self.blueprints):
                     if blueprint.fits(site):
-                        self._price(slot, index, budget)
+                        (self._price_widening if self.only_adds[slot] else self._price)(slot, index, budget)
+
+    def _price_widening(self, slot: int, index: int, budget: int) -> None:
+        site = self.sites[slot]
+        with torch.device("meta"):  # it may be larger than the host
+            body = self.blueprints[index].build(site).eval()
+            branches = zip(body.children(), site.pairs, strict=True)
+            self.flops[slot, index] = count_flops(lambda: [run(torch.empty(1, *pair.shape)) for run, pair in branches])
+        self.parameters[slot, index] = count_parameters(body)
+        self.fits[slot, index] = count_parameters(body) <= budget
 
     def _price(self, slot: int, index: int, budget: int) -> None:
         site, blueprint = self.sites[slot], self.blueprints[index]

@@ -147,7 +147,7 @@ class Course:
         )
         self.seed_parameters = self.catalog.seed_parameters(state.blueprint, state.blend)
         plantable = self.catalog.plantable(self.budget - self.seed_parameters.sum(1), heads.blend)
-        self.masks = legal_actions(state, plantable, gates, heads)
+        self.masks = legal_actions(state, plantable, gates, heads, self.catalog.only_adds)
 
 
 def _noise(random_seeds: Sequence[int], steps: int) -> Tensor:

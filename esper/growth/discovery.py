@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -16,7 +16,8 @@ from esper.common.errors import EsperError, unknown
 from esper.growth.grafts import is_leaf, own_modules
 from esper.growth.graph import Graph
 from esper.growth.hosts import requiring_grad, undisturbed
-from esper.growth.sites import Kind, Site, features_of, with_features
+from esper.growth.pairs import LayerTrace
+from esper.growth.sites import Kind, Role, Site, features_of, with_features
 
 _CHANNEL_NORMS = (
     *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
@@ -82,11 +83,12 @@ class Trace:
     """
 
     def __init__(self, host: nn.Module, loss: Callable[[nn.Module], Tensor]) -> None:
+        self._host, self._loss = host, loss
         self._names = [name for name in own_modules(host) if name]
         self._calls: list[_Call] = []
         self._layer: _Layer | None = None
         self._depth = 0
-        self.weight_layers: list[str] = []  # in the order in which they ran
+        self._weight_layers: dict[Any, str] = {}  # by their outputs' places in the graph
         with ExitStack() as stack:
             for context in (undisturbed(host), requiring_grad(list(host.parameters()), True), torch.enable_grad()):
                 stack.enter_context(context)
@@ -110,7 +112,7 @@ class Trace:
             self._layer = layer
             if any(weight.ndim > 1 for each in own_modules(module).values() for weight in each.parameters(False)):
                 self._depth += 1
-                self.weight_layers.append(name)
+                self._weight_layers[features.grad_fn] = name
         self._calls.append(_Call(name, features.shape, features.grad_fn, self._layer, self._depth))
         return with_features(output, features)
 
@@ -123,15 +125,32 @@ class Trace:
             return "has no effect on the loss"
         return None
 
+    @cached_property
+    def layers(self) -> LayerTrace:
+        return LayerTrace(self._host, self._loss)
+
+    def last_layers(self) -> list[str]:
+        """The weight layers that reach the loss through no other."""
+        return [self._weight_layers[node] for node in self.graph.nearest(self._weight_layers)]
+
     def usable(self) -> list[Site]:
         """Every module that could be a site, in the order in which they run."""
         return [call.site for call in self._calls if call.site and not self._obstacle(call)]
 
     def named(self, patterns: Sequence[str]) -> list[Site]:
-        """The sites with these names or glob patterns; a `*` stays within one level of a dotted name."""
+        """The sites with these names or glob patterns; a `*` stays within one level of a dotted name.
+
+        "input" and "width" name those two sites, which come last.
+        """
         usable = {site.name for site in self.usable()}
         chosen: set[str] = set()
-        for pattern in patterns:
+        spanning = []
+        for pattern in dict.fromkeys(patterns):
+            if pattern.rstrip("_") in (Role.INPUT, Role.WIDTH) and pattern not in self._names:
+                if isinstance(site := self.layers.site(Role(pattern.rstrip("_"))), str):
+                    raise EsperError(f"{pattern!r} cannot be a slot: {site}.")
+                spanning.append(site)
+                continue
             matches = [n for n in self._names if n.count(".") == pattern.count(".") and fnmatchcase(n, pattern)]
             if not matches:
                 raise unknown("module", pattern, self._names)
@@ -139,11 +158,13 @@ class Trace:
                 reasons = (self._obstacle(call) for call in self._calls if call.name == matches[0])
                 raise EsperError(f"{matches[0]!r} cannot be a slot: it {next(reasons, 'is never called')}.")
             chosen.update(matches)
-        return [site for site in self.usable() if site.name in chosen]
+        return [site for site in self.usable() if site.name in chosen] + sorted(spanning, key=lambda site: site.role)
 
     def best(self, count: int) -> list[Site]:
         """Up to `count` sites, spread over the host's depth, at the ends of its blocks."""
         calls = [c for c in self._calls if c.node is not None and not self._obstacle(c) and 0 < c.depth < self._depth]
+        if not calls and self._runs and min(self._runs.values()) > 1:
+            raise EsperError("The model has no usable site: the loss runs each of its modules more than once.")
         if not calls:
             raise EsperError(
                 "The model has no usable site: no module between two of its weight layers returns a feature "

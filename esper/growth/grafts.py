@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Annotated, Any, NoReturn
 
 import torch
-from pydantic import Field, NonNegativeInt, ValidationError
+from pydantic import Field, ValidationError
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -18,7 +18,8 @@ from esper.common.settings import BlendName, Section, describe
 from esper.growth.blends import Seed, blended
 from esper.growth.blueprints import find_blueprint
 from esper.growth.hosts import avoid_nested_tensors
-from esper.growth.sites import Site, splice
+from esper.growth.sites import Site
+from esper.growth.wiring import Branch, splice
 
 FORMAT = 2
 EXTRA_STATE = "_extra_state"  # torch's key for what `get_extra_state` returns
@@ -33,9 +34,7 @@ class Label(Section):
     blueprint: str
     blend: BlendName
     alpha: Annotated[float, Field(ge=0, le=1)]
-    # The way from the graft to its site, which stays the same inside any wrapper.
-    up: NonNegativeInt
-    down: list[str]
+    home: str  # the graft's name, in the model that the site's names refer to
 
     @classmethod
     def read(cls, stored: Tensor) -> "Label":
@@ -49,9 +48,13 @@ class Label(Section):
         except (json.JSONDecodeError, UnicodeError, KeyError, TypeError):
             raise EsperError("A seed's description is damaged.") from None
 
-    def site_from(self, graft_name: str) -> str:
-        path = graft_name.split(".")
-        return ".".join([*path[: len(path) - self.up], *self.down])
+    def at(self, name: str) -> "Label":
+        """For the same graft under another name, as when its model has been wrapped or taken out of a larger one."""
+        old, new = self.home.split("."), name.split(".")
+        while old and new and old[-1] == new[-1]:
+            del old[-1], new[-1]
+        site = self.site.renamed(lambda module: ".".join([*new, *module.split(".")[len(old) :]]))
+        return self.model_copy(update={"site": site, "home": name})
 
 
 class Graft(nn.Module):
@@ -60,8 +63,10 @@ class Graft(nn.Module):
         self.seed, self.label, self.alpha = seed, label, label.alpha
         self.handles: list[RemovableHandle] = []
 
-    def forward(self, features: Tensor) -> Tensor:
-        return blended(features, self.seed(features), self.alpha)
+    def forward(self, features: Tensor, branch: Branch | None = None) -> Tensor:
+        if not self.alpha:
+            return features
+        return blended(features, self.seed(branch.source, branch.number) if branch else self.seed(features), self.alpha)
 
     def get_extra_state(self) -> Tensor:
         # As a tensor, which is all that safetensors holds.
@@ -92,14 +97,13 @@ def is_leaf(module: nn.Module) -> bool:
 
 
 def graft(host: nn.Module, site: Site, seed: Seed, alpha: float) -> Graft:
-    if site.name not in (modules := own_modules(host)):
-        raise unknown("module", site.name, modules)
+    _check_modules(host, site.modules)
     number = 1 + max(map(_number, grafts_of(host)), default=-1)
-    path, goal = [*filter(None, _keeper(host, site.name).split(".")), f"seed_{number}"], site.name.split(".")
-    shared = next((index for index, (a, b) in enumerate(zip(path, goal, strict=False)) if a != b), len(goal))
-    way: dict[str, Any] = {"up": len(path) - shared, "down": goal[shared:]}
-    label = Label(site=site, blueprint=seed.blueprint, blend=seed.blend_name, alpha=alpha, **way)
-    return _attach(host, ".".join(path), seed, label)
+    home = f"{_keeper(host, site.modules[0])}.seed_{number}".lstrip(".")
+    label = Label(
+        site=replace(site, left_out=()), blueprint=seed.blueprint, blend=seed.blend_name, alpha=alpha, home=home
+    )
+    return _attach(host, seed, label)
 
 
 def ungraft(host: nn.Module, keep: int = 0) -> None:
@@ -116,15 +120,12 @@ def regraft(host: nn.Module, weights: Mapping[str, Any]) -> None:
     """Give the host those grafts, and only those, that a state dict describes. It does not load their weights."""
     names = [match[1] for key in weights if (match := re.fullmatch(rf"((.*\.)?seed_\d+)\.{EXTRA_STATE}", key))]
     ungraft(host)
-    modules = dict(host.named_modules(remove_duplicate=False))
     for name in sorted(names, key=_number):
         label, (keeper, _, own_name) = Label.read(weights[f"{name}.{EXTRA_STATE}"]), name.rpartition(".")
-        for needed in (label.site_from(name), keeper):
-            if needed not in modules:
-                raise EsperError(f"The weights are for another model: {unknown('module', needed, modules)}")
-        if not hasattr(modules[keeper], own_name):  # a module with two names is in the state dict twice
-            seed = seed_for(label.site, label.blueprint, label.blend, weights, f"{name}.seed.")
-            _attach(host, name, seed, label)
+        label = label.at(name)
+        _check_modules(host, [keeper, *label.site.modules])
+        if not hasattr(host.get_submodule(keeper), own_name):  # a module with two names is in the state dict twice
+            _attach(host, seed_for(label.site, label.blueprint, label.blend, weights, f"{name}.seed."), label)
 
 
 def seed_for(site: Site, blueprint: str, blend: BlendName, weights: Mapping[str, Any], prefix: str = "") -> Seed:
@@ -132,7 +133,9 @@ def seed_for(site: Site, blueprint: str, blend: BlendName, weights: Mapping[str,
     recipe = find_blueprint(blueprint)
     possible = min(site.width, *site.positions, 1) > 0 and recipe.fits(site)
     largest = max((value.numel() for key, value in weights.items() if key.startswith(prefix)), default=0)
-    if possible and site.width > 64 * largest:  # so wide that building it on trial could exhaust the memory
+    if (
+        possible and max(site.width, site.host_parameters) > 64 * largest
+    ):  # so wide that building it on trial could exhaust the memory
         with torch.device("meta"):
             possible = _takes(Seed(site, recipe, blend), weights, prefix)
     with seeded("rebuild"):
@@ -158,6 +161,12 @@ def _refuse_to_save(*arguments: Any, **options: Any) -> NoReturn:
     )
 
 
+def _check_modules(host: nn.Module, names: list[str]) -> None:
+    modules = dict(host.named_modules(remove_duplicate=False))
+    for name in (name for name in names if name not in modules):
+        raise EsperError(f"The seeds are for another model: {unknown('module', name, modules)}")
+
+
 def _takes(seed: Seed, weights: Mapping[str, Any], prefix: str) -> bool:
     shapes = {name: getattr(weights.get(prefix + name), "shape", None) for name, _ in seed.named_parameters()}
     return all(shapes[name] == parameter.shape for name, parameter in seed.named_parameters())
@@ -181,11 +190,11 @@ def _keeper(host: nn.Module, site: str) -> str:
     return min(leaves, key=lambda leaf: names[leaf[1]])[0]  # not one that other blocks share, if there is a choice
 
 
-def _attach(host: nn.Module, name: str, seed: Seed, label: Label) -> Graft:
+def _attach(host: nn.Module, seed: Seed, label: Label) -> Graft:
     attached = Graft(seed.match(host), label).train(host.training)
-    keeper, _, own_name = name.rpartition(".")
+    keeper, _, own_name = label.home.rpartition(".")
     host.get_submodule(keeper).add_module(own_name, attached)
-    attached.handles = splice(host, replace(label.site, name=label.site_from(name)), attached)
+    attached.handles = splice(host, label.site, attached)
     avoid_nested_tensors(host)
     guard_saving(host, True)
     return attached

@@ -1,5 +1,6 @@
 """The autograd graph of one forward pass."""
 
+from collections.abc import Collection
 from typing import Any
 
 Node = Any
@@ -51,6 +52,14 @@ class Graph:
                 found.add(node)
                 pending += self.inputs[node]
         return found
+
+    def nearest(self, nodes: Collection[Node]) -> list[Node]:
+        """Those of `nodes` from which a way leads to the root through none of the others."""
+        reached = set(list(self.place)[-1:])
+        for node in reversed(self.place):
+            if node in reached and node not in nodes:
+                reached.update(self.inputs[node])
+        return [node for node in nodes if node in reached]
 
     def has(self, operation: str) -> bool:
         return any(operation in node.name() for node in self.inputs)

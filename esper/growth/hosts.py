@@ -1,12 +1,13 @@
 """Handling a host that belongs to someone else: looking inside it, running it without a trace, saving its state."""
 
 import copy
-from collections import defaultdict
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,6 +15,9 @@ from esper.common.errors import EsperError
 from esper.common.trees import tensors_in
 
 COMPILED_CHILD = "_orig_mod"  # where `torch.compile` keeps the module that it wraps
+_TORCHS = frozenset(vars(nn.Module()))  # the attributes that every module has
+_TALLIES = (int, float, str, Tensor, np.ndarray, list, deque, type(None))
+_MAX_TALLY = 2**20  # elements; anything larger is data
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -57,17 +61,46 @@ def avoid_nested_tensors(host: nn.Module) -> None:
             module.use_nested_tensor = False
 
 
+def _stand_in(value: Any) -> Any:
+    """A copy of whatever a pass may change in place: tallies, meters, metrics, and the containers that hold them."""
+    if isinstance(value, Tensor):
+        return value.clone() if not value.requires_grad and value.numel() <= _MAX_TALLY else value
+    if isinstance(value, np.ndarray):
+        return value.copy() if value.size <= _MAX_TALLY else value
+    if type(value) in (dict, defaultdict, OrderedDict, Counter):
+        copied = value.copy()
+        for key in copied:
+            copied[key] = _stand_in(copied[key])
+        return copied
+    if type(value) is list and len(value) <= 16:  # a longer one is data, or outputs that are only ever added to
+        return [_stand_in(each) for each in value]
+    if type(value) in (list, deque, set):
+        return value.copy()
+    if isinstance(value, nn.Module):  # one that the module tree does not hold
+        return copy.deepcopy(value) if hasattr(value, "compute") else value
+    fields = {} if callable(value) else getattr(value, "__dict__", {})
+    if (
+        fields
+        and all(isinstance(each, _TALLIES) for each in fields.values())
+        and (meter := copy.copy(value)) is not value
+    ):
+        vars(meter).update(_stand_in(fields))
+        return meter
+    return value
+
+
 @contextmanager
 def undisturbed(*models: nn.Module) -> Iterator[None]:
     """Afterwards, modes, buffers, attributes, kept outputs and torchmetrics states are as they were before."""
     saved = [(module, dict(vars(module))) for model in models for module in model.modules()]
     try:
         for module, attributes in saved:
-            vars(module).update({k: v.copy() for k, v in attributes.items() if type(v) in (list, dict, defaultdict)})
-            states: Any = module.metric_state if hasattr(type(module), "metric_state") else {}
-            for name, value in [*module.named_buffers(recurse=False), *states.items()]:
-                if isinstance(value, Tensor):
-                    setattr(module, name, value.clone())
+            vars(module).update({name: _stand_in(value) for name, value in attributes.items() if name not in _TORCHS})
+            vars(module).update(
+                {name: attributes[name].copy() for name in _TORCHS if type(attributes.get(name)) is dict}
+            )
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                setattr(module, name, buffer.clone())
         yield
     finally:
         for module, attributes in saved:

@@ -59,12 +59,12 @@ def release(change: Tensor, alpha: Tensor, isolated: Tensor, penalty: float) -> 
 
 
 def grow_alone(
-    features: Tensor, seed: Callable[[Tensor], Tensor], alpha: float, leak: float, penalty: float
+    features: Tensor, source: Tensor, seed: Callable[[Tensor], Tensor], alpha: float, leak: float, penalty: float
 ) -> tuple[Tensor, Tensor]:
-    """One host's grown features, and its seed's change."""
+    """One host's grown features, and the change that its seed makes of `source`."""
     if alpha > 0:
-        change = seed(features)
+        change = seed(source)
         return blended(features, change, alpha), change
     only = torch.zeros(1, dtype=torch.long, device=features.device)
-    change = seed(shield(features[None], only, leak).squeeze(0))
+    change = seed(shield(source[None], only, leak).squeeze(0)).to(features.dtype)
     return features + release(change[None], change.new_zeros(()), only, penalty).squeeze(0), change

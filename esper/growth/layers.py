@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from esper.growth.sites import Kind, Site
+from esper.growth.sites import Kind, Mixing, Site
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -88,3 +88,30 @@ class SelfAttention(nn.Module):
         attended = F.scaled_dot_product_attention(query, key, value, is_causal=self.causal)
         output: Tensor = self.out(torch.cat(attended.unbind(1), -1))
         return output
+
+
+class Curve(nn.Module):
+    """A small learned function of each feature on its own: a sum of four sines."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__()
+        shape = (site.width, *[1] * (len(site.positions) if site.kind is Kind.FEATURE_MAP else 0), 4)
+        self.frequency = nn.Parameter(torch.randn(shape))
+        self.phase = nn.Parameter(2 * math.pi * torch.rand(shape))
+        self.amplitude = nn.Parameter(torch.zeros(shape))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return (self.amplitude * torch.addcmul(self.phase, features[..., None], self.frequency).sin()).sum(-1)
+
+
+class ShortConv(nn.Module):
+    """A depthwise convolution over neighbouring tokens: the last four on a causal host, else five around each."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__()
+        self.padding = (3, 0) if site.mixing is Mixing.CAUSAL else (2, 2)
+        self.conv = zeroed(nn.Conv1d(site.width, site.width, 1 + sum(self.padding), groups=site.width, bias=False))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        mixed: Tensor = self.conv(F.pad(tokens.transpose(1, 2), self.padding))
+        return mixed.transpose(1, 2)

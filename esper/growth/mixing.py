@@ -17,7 +17,8 @@ from esper.common.trees import tensors_in
 from esper.growth.calls import LABEL_KEYS, Signature, parameters_of
 from esper.growth.discovery import Trace
 from esper.growth.hosts import undisturbed
-from esper.growth.sites import Kind, Mixing, Site, features_of, splice
+from esper.growth.sites import Kind, Mixing, Role, Site, features_of
+from esper.growth.wiring import splice
 
 Forward = Callable[[Tensor], Any]  # runs the host on a replacement for its only input
 
@@ -37,10 +38,11 @@ def with_mixing(host: nn.Module, call: Signature | None, trace: Trace, sites: li
     unused = [name for name in unused if name not in call.kwargs and name not in LABEL_KEYS]
     if any("mask" in name or "len" in name for name in unused) or (unused and not tensors[0].is_floating_point()):
         return sites
+    probed = [site for site in sites if site.positions and site.role is not Role.WIDTH]
     with undisturbed(host), _without_zeroed_branches(host):
-        verdicts = _probe(host, forward, tensors[0], sites, positional[-1])
-    verdicts = [Mixing.NONE if unused and verdict is Mixing.CAUSAL else verdict for verdict in verdicts]
-    return [replace(site, mixing=verdict) for site, verdict in zip(sites, verdicts, strict=True)]
+        verdicts = dict(zip(probed, _probe(host, forward, tensors[0], probed, positional[-1]), strict=True))
+    safe = {site: verdict for site, verdict in verdicts.items() if not (unused and verdict is Mixing.CAUSAL)}
+    return [replace(site, mixing=safe.get(site, site.mixing)) for site in sites]
 
 
 @contextmanager

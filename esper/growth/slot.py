@@ -1,8 +1,8 @@
 """One slot of one host, and the seed that is learning in it."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +15,8 @@ from esper.growth.blends import Seed
 from esper.growth.hosts import avoid_nested_tensors
 from esper.growth.isolation import LEAK, grow_alone
 from esper.growth.sensors import Tap
-from esper.growth.sites import Site, splice
+from esper.growth.sites import Site
+from esper.growth.wiring import Branch, splice, uncompiled
 
 
 @dataclass
@@ -58,15 +59,16 @@ class Slot:
         elif not self._handles:
             self._handles = splice(self.host, self.site, self)
 
-    def __call__(self, features: Tensor) -> Tensor:
-        run: Callable[[Tensor], Tensor] = self._run
-        # Alpha and the seed change all the time, so compiled code must step out for them.
-        return (torch.compiler.disable(run) if torch.compiler.is_compiling() else run)(features)
+    def __call__(self, features: Tensor, branch: Branch | None = None) -> Tensor:
+        grown: Tensor = uncompiled(self._run)(features, branch)  # alpha and the seed change all the time
+        return grown
 
-    def _run(self, features: Tensor) -> Tensor:
-        return self.tap.around(features, self._grow) if self.tap else self._grow(features)
+    def _run(self, features: Tensor, branch: Branch | None) -> Tensor:
+        watched = branch is None or branch.number == self.site.watched_pair
+        grow = partial(self._grow, branch=branch, watched=watched)
+        return self.tap.around(features, grow) if self.tap and watched else grow(features)
 
-    def _grow(self, features: Tensor) -> Tensor:
+    def _grow(self, features: Tensor, branch: Branch | None, watched: bool) -> Tensor:
         if self.seed is None or not (self.alpha or torch.is_grad_enabled()):  # an isolated seed runs only to learn
             return features
         current, settings = self.current, self.settings
@@ -79,11 +81,15 @@ class Slot:
         examples = 1 if current.loss_is_summed else len(features) * self.accumulated
         penalty = current.scale * settings.output_penalty / examples
         # Until it is blended, a seed must not use up the host's random numbers.
-        with nullcontext() if self.alpha else seeded(*current.stream, self.site.name, device=features.device):
-            grown, change = grow_alone(features, self.seed, self.alpha, LEAK[settings.isolation], penalty)
-        if self.tap:
+        keys: list[int | str] = [*current.stream, self.site.name, *([branch.number] if branch else [])]
+        with nullcontext() if self.alpha else seeded(*keys, device=features.device):
+            source, seed = (
+                (branch.source, partial(self.seed, branch=branch.number)) if branch else (features, self.seed)
+            )
+            grown, change = grow_alone(features, source, seed, self.alpha, LEAK[settings.isolation], penalty)
+        if self.tap and watched:
             self.tap.keep("change", change)
-        elif not self.alpha and change.requires_grad:
+        elif watched and not self.alpha and change.requires_grad:
             change.register_hook(self._count_backward_pass)
         return grown
 

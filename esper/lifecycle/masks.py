@@ -41,8 +41,13 @@ class Masks(Record):
         return Masks(op=slot.any(-1), slot=slot, option=option)
 
 
-def legal_actions(state: SlotState, plantable: Tensor, gates: LifecycleConfig, heads: ActionsConfig) -> Masks:
-    """`plantable` is `[env, slot, blueprint]`: the blueprints that fit the site and the budget."""
+def legal_actions(
+    state: SlotState, plantable: Tensor, gates: LifecycleConfig, heads: ActionsConfig, only_adds: Tensor | None = None
+) -> Masks:
+    """`plantable` is `[env, slot, blueprint]`: the blueprints that fit the site and the budget.
+
+    `only_adds` marks the slots that have no other blend.
+    """
     envs, slots, blueprints = plantable.shape
     width = max(blueprints, *map(len, CHOICES.values()))
     option = torch.zeros(envs, slots, len(OPTION_HEADS), width, dtype=torch.bool)
@@ -51,6 +56,8 @@ def legal_actions(state: SlotState, plantable: Tensor, gates: LifecycleConfig, h
     for head, values in CHOICES.items():
         fixed = getattr(heads, head)
         by_head[head][..., : len(values)] = torch.tensor([fixed in (None, value) for value in values])
+    if only_adds is not None:
+        by_head["blend"][:, only_adds] = torch.arange(width) == CHOICES["blend"].index("add")
     by_head["tempo"][..., 0] &= ~state.unstable
     by_head["alpha_target"][..., : len(_ALPHA_TARGETS)] &= state.alpha_target[..., None] != _ALPHA_TARGETS
 

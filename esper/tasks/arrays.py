@@ -1,4 +1,4 @@
-"""Classifying arrays in memory, on a host that Esper builds to fit them."""
+"""Learning from arrays in memory, on a host that Esper builds to fit them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from esper.common.errors import EsperError
 from esper.common.randomness import generator
 from esper.config.schema import GrowthConfig
 from esper.growth.calls import Signature
 from esper.tasks.base import Arrays, IndexedTask, Instance, Splits
 from esper.tasks.hosts import mlp, pooled_cnn
+from esper.tasks.objectives import Regression
 from esper.user.batches import Batch
 
 MAX_HELD_OUT = 2000
@@ -86,8 +88,8 @@ class ArrayTask(IndexedTask):
 
     def new_host(self, instance: Instance) -> nn.Module:
         if self.positions:
-            return pooled_cnn(self.channels, len(self.labels), rank=len(self.positions))
-        return mlp(self.channels, len(self.labels))
+            return pooled_cnn(self.channels, len(self.columns), rank=len(self.positions))
+        return mlp(self.channels, len(self.columns))
 
     def site_names(self) -> list[str]:
         inside = "act" if self.positions else "linear"
@@ -102,6 +104,44 @@ class ArrayTask(IndexedTask):
     def metadata(self) -> dict[str, Any]:
         mean, std = (t.reshape(self.channels, -1)[:, 0].tolist() for t in (self.prepare.shift, 1 / self.prepare.scale))
         return {"labels": self.labels, "input_shape": list(self._splits[0].inputs.shape[1:]), "mean": mean, "std": std}
+
+
+class InOwnUnits(nn.Module):
+    """A grown host that takes the user's raw inputs and predicts in the units of their targets."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, prepare: Prepare, host: nn.Module, mean: Tensor, std: Tensor) -> None:
+        super().__init__()
+        self.prepare, self.host = prepare, host
+        self.register_buffer("mean", mean)
+        self.register_buffer("std", std)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        standardized: Tensor = self.host(self.prepare(inputs))
+        return standardized.reshape(-1, *self.mean.shape) * self.std + self.mean
+
+
+class ArrayRegression(ArrayTask):
+    """The host learns targets that are standardized by the training rows."""
+
+    objective = Regression()
+
+    def __init__(self, config: GrowthConfig, parts: list[Arrays], channel_axis: int | None) -> None:
+        std, mean = torch.std_mean(parts[0].targets.double(), 0)
+        if not std.all():
+            raise EsperError("A target has the same value in every training row, so there is nothing to predict.")
+        scaled = [Arrays(part.inputs, ((part.targets - mean) / std).float()) for part in parts]
+        super().__init__(config, scaled, channel_axis, [], torch.arange(mean.numel()))
+        self._mean, self._std = mean.float().to(self.device), std.float().to(self.device)
+
+    def package(self, model: nn.Module) -> nn.Module:
+        return InOwnUnits(self.prepare, model, self._mean, self._std).eval()
+
+    def metadata(self) -> dict[str, Any]:
+        target = {"target_mean": self._mean.tolist(), "target_std": self._std.tolist()}
+        return {key: value for key, value in super().metadata().items() if key != "labels"} | target
 
 
 def benchmark_task(

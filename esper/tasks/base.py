@@ -19,8 +19,8 @@ from esper.config.schema import GrowthConfig
 from esper.growth.calls import Signature
 from esper.growth.discovery import Trace
 from esper.growth.hosts import usable_device
-from esper.growth.sites import Mixing, Site
-from esper.tasks.objectives import Classification, Objective
+from esper.growth.sites import Mixing, Role, Site
+from esper.tasks.objectives import Classification, Objective, Regression
 from esper.user.batches import Batch
 from esper.user.data import step_indices
 
@@ -60,6 +60,28 @@ class Task(ABC):
     @abstractmethod
     def eval_batches(self, instance: Instance, split: Split) -> Iterable[Batch]:
         """The same examples on every call."""
+
+    @abstractmethod
+    def batches_per_step(self) -> int: ...
+
+    def lr_factors(self, step: int) -> list[float]:
+        """What the schedule multiplies every learning rate by, for each minibatch of a step."""
+        task, batches = self.config.task, self.batches_per_step()
+        total = batches * self.config.env.episode_length
+        rising = round(task.warmup * total)
+
+        def factor(done: int) -> float:
+            if done < rising:
+                return (done + 1) / rising
+            return (
+                (1 + math.cos(math.pi * (done - rising) / (total - rising))) / 2 if task.schedule == "cosine" else 1.0
+            )
+
+        return [factor(step * batches + number) for number in range(batches)]
+
+    def reference_loss(self, instance: Instance, split: Split) -> float | None:
+        """For a task without accuracy, the loss at which quality is 0. None takes that of the untrained host."""
+        return None
 
     def instance(self, seed: int, pool: Pool, index: int) -> Instance:
         return Instance(derive_seed(seed, pool, index))
@@ -102,7 +124,8 @@ class Task(ABC):
             return self.with_mixing(host, trace, sites)
 
     def with_mixing(self, host: nn.Module, trace: Trace, sites: list[Site]) -> list[Site]:
-        return [replace(site, mixing=self.mixing) for site in sites]
+        # Whether the entries of an input vector have an order is a matter of the data.
+        return [s if s.role is not Role.FEATURES and not s.positions else replace(s, mixing=self.mixing) for s in sites]
 
     def package(self, model: nn.Module) -> nn.Module:
         """A grown host, with whatever it needs to take the user's data as they store it."""
@@ -158,10 +181,20 @@ class IndexedTask(Task):
     def full_pass(self) -> int:
         return len(self.splits(self.architectures()[0]).train)
 
+    def batches_per_step(self) -> int:
+        return self.config.env.batches_per_step or math.ceil(self.full_pass() / self.config.env.batch_size)
+
+    def reference_loss(self, instance: Instance, split: Split) -> float | None:
+        if not isinstance(self.objective, Regression):
+            return None
+        # That of predicting the mean, which makes quality 100 × R².
+        targets = torch.cat([batch[1] for batch in self.eval_batches(instance, split)])
+        return targets.double().var(0, correction=0).mean().item()
+
     def train_batches(self, instance: Instance, step: int) -> Iterator[Batch]:
         train, size = self.splits(instance).train, min(self.config.env.batch_size, self.full_pass())
-        batches = self.config.env.batches_per_step or math.ceil(self.full_pass() / size)
-        return map(train.take, step_indices(instance.seed, step, len(train), batches, size).to(self.device))
+        indices = step_indices(instance.seed, step, len(train), self.batches_per_step(), size)
+        return map(train.take, indices.to(self.device))
 
     def eval_batches(self, instance: Instance, split: Split) -> Iterator[Batch]:
         splits = self.splits(instance)

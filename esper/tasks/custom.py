@@ -14,7 +14,7 @@ from esper.common.errors import EsperError
 from esper.common.randomness import generator
 from esper.config.loading import build
 from esper.config.schema import GrowthConfig
-from esper.tasks.arrays import MAX_HELD_OUT, ArrayTask
+from esper.tasks.arrays import MAX_HELD_OUT, ArrayRegression, ArrayTask
 from esper.tasks.base import Arrays, Task
 from esper.tasks.user import UserTask
 from esper.user.data import Columns, Rows, open_source
@@ -94,7 +94,6 @@ def _fit_a_host(config: GrowthConfig, x: np.ndarray, y: np.ndarray) -> ArrayTask
         raise EsperError(
             f"x holds NaN or infinity, first in row {int(finite.logical_not().nonzero()[0])}. Drop or fill it."
         )
-    labels, codes = _encode_labels(y, config.task.data.labels)
     channel_axis = _find_channels(x.shape, config.task.data.channels)
 
     # Rows are put in an order, and classes numbered, by the inputs' content. So neither the order of the
@@ -102,10 +101,22 @@ def _fit_a_host(config: GrowthConfig, x: np.ndarray, y: np.ndarray) -> ArrayTask
     arranged = inputs[:, None] if channel_axis is None else inputs.movedim(channel_axis, 1)
     direction = torch.randn(arranged[0].numel(), dtype=torch.float64, generator=generator("order"))
     order = torch.cat([rows.flatten(1).double() @ direction for rows in arranged.split(1024)]).argsort(stable=True)
+    if _is_a_quantity(y, config.task.data.labels):
+        data = Arrays(inputs, torch.from_numpy(y.astype(np.float64)))
+        return ArrayRegression(config, [data[order[rows]] for rows in parts], channel_axis)
+    labels, codes = _encode_labels(y, config.task.data.labels)
     first_seen = np.unique(codes[order], return_index=True)[1]
     columns = torch.from_numpy(first_seen.argsort().argsort())
     data = Arrays(inputs, columns[codes])
     return ArrayTask(config, [data[order[rows]] for rows in parts], channel_axis, labels, columns)
+
+
+def _is_a_quantity(y: np.ndarray, kind: str | None) -> bool:
+    if y.dtype.kind == "f" and not (finite := np.isfinite(y).reshape(len(y), -1).all(1)).all():
+        raise EsperError(f"y holds NaN or infinity, first in row {np.argmin(finite)}. Drop that row.")
+    if kind == "quantity" and y.dtype.kind not in "biuf":
+        raise EsperError(f"task.data.labels=quantity needs numbers, and y holds {y.dtype} values.")
+    return kind == "quantity" or (kind is None and y.dtype.kind == "f" and bool((y != y.round()).any()))
 
 
 def _encode_labels(y: np.ndarray, kind: str | None) -> tuple[list[Any], Tensor]:
@@ -114,10 +125,8 @@ def _encode_labels(y: np.ndarray, kind: str | None) -> tuple[list[Any], Tensor]:
         raise EsperError(f"y has shape {y.shape}, but must hold one label a row. If it is one-hot, save y.argmax(1).")
     y = y.reshape(-1)
     if y.dtype.kind == "f":
-        if not np.isfinite(y).all():
-            raise EsperError(f"y holds NaN or infinity, first in row {np.argmin(np.isfinite(y))}. Drop that row.")
         if (y != y.round()).any():
-            raise EsperError("y holds fractions, and task=custom only classifies. Use `esper.grow` with a loss.")
+            raise EsperError("y holds fractions, so it is not classes. Set task.data.labels=quantity.")
         y = y.astype(np.int64)
     labels, codes = np.unique(y if y.dtype.kind in "biu" else y.astype(str), return_inverse=True)
     if not 2 <= len(labels) <= len(y) // 2:
@@ -128,7 +137,7 @@ def _encode_labels(y: np.ndarray, kind: str | None) -> tuple[list[Any], Tensor]:
         if not numbered or np.bincount(codes).min() < 5:
             raise EsperError(
                 f"y has {len(labels)} distinct whole numbers, from {labels[0]} to {labels[-1]}, in {len(y)} rows. If "
-                "they are classes, set task.data.labels=classes. If they are a quantity, use `esper.grow` with a loss."
+                "they are classes, set task.data.labels=classes; if they are a quantity, task.data.labels=quantity."
             )
     return labels.tolist(), torch.from_numpy(codes)
 

@@ -8,10 +8,15 @@ from torch import Tensor, nn
 
 from esper.user.averaging import size_of
 from esper.user.batches import IGNORED, Batch
+from esper.user.validation import FALL_IN_LOSS
 
 
 class Objective(ABC):
     has_accuracy = False
+
+    @property
+    def quality_name(self) -> str:
+        return "accuracy" if self.has_accuracy else "100 × R²" if isinstance(self, Regression) else FALL_IN_LOSS
 
     @abstractmethod
     def __call__(self, host: nn.Module, batch: Batch) -> Tensor:
@@ -40,3 +45,14 @@ class Classification(Objective):
 
     def batch_size(self, batch: Batch) -> int:
         return len(batch[1])
+
+
+class Regression(Objective):
+    """The mean squared error, with as many outputs as there are targets."""
+
+    def __call__(self, host: nn.Module, batch: Batch) -> Tensor:
+        return F.mse_loss(host(batch[0]).float().reshape(batch[1].shape), batch[1].float())
+
+    def totals(self, host: nn.Module, batch: Batch) -> Tensor:
+        loss, size = self(host, batch), len(batch[1])
+        return torch.stack([loss * size, torch.zeros_like(loss), torch.full_like(loss, size)])

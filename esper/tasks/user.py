@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from esper.common.randomness import seeded
@@ -16,7 +17,7 @@ from esper.growth.discovery import Trace
 from esper.growth.mixing import with_mixing
 from esper.growth.sites import Site
 from esper.tasks.base import IndexedTask, Instance, Splits
-from esper.tasks.objectives import Classification, Objective
+from esper.tasks.objectives import Classification, Objective, Regression
 from esper.user.averaging import size_of, totals, watch
 from esper.user.batches import IGNORED, Batch, signature_of
 from esper.user.checks import check_model
@@ -48,12 +49,20 @@ class _Inferred(Objective):
     def __call__(self, host: nn.Module, batch: Batch) -> Tensor:
         loss, labels = self.loss(host, batch), batch[1]
         # The mean over no labels is NaN, which the governor would take for a divergence.
-        return loss.where((labels != IGNORED).any(), 0) if isinstance(labels, Tensor) else loss
+        return loss.where((labels != IGNORED).any(), 0) if self.has_accuracy and isinstance(labels, Tensor) else loss
 
     def totals(self, host: nn.Module, batch: Batch) -> Tensor:
         loss, reduction = watch(partial(self.loss, host, batch), size_of(batch))
         summed, weight, hits, _ = totals(loss, reduction, size_of(batch))
         return torch.tensor([summed, hits, weight], device=loss.device)
+
+
+class _InferredRegression(_Inferred, Regression):
+    pass
+
+
+def _squared_error(output: Tensor, targets: Tensor) -> Tensor:
+    return F.mse_loss(output.reshape(targets.shape), targets.to(output.dtype))
 
 
 class UserTask(IndexedTask):
@@ -65,10 +74,11 @@ class UserTask(IndexedTask):
         self._lazy_input: Signature | None = None
         self._make_host, size = make_host, config.env.batch_size
         check_model(host := self.build_host(Instance(0)))
+        given = _squared_error if config.task.data.labels == "quantity" else None
         is_lazy = any(map(nn.parameter.is_lazy, host.parameters()))
         with seeded("first batch", device=self.device):
             example = first_batch(source, "the data", size)
-            reader, loss = understand(host, example, None, lambda: ValidationFeed(source, lambda batch: batch, size))
+            reader, loss = understand(host, example, given, lambda: ValidationFeed(source, lambda batch: batch, size))
             inputs, targets = batch = reader(example)
             with torch.no_grad():
                 self.objective = _Inferred(
@@ -87,6 +97,8 @@ class UserTask(IndexedTask):
                 )
                 if plain and scored and complete and (targets != IGNORED).all() and isinstance(host(inputs), Tensor):
                     self.objective = Classification()
+        if given:
+            self.objective = _InferredRegression(loss, has_accuracy=False)
         self._lazy_input = signature_of(inputs) if is_lazy else None
         self._labels = reader.labels
         read = checking(reader, source)

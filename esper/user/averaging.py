@@ -17,6 +17,7 @@ from esper.common.errors import EsperError
 from esper.common.trees import tensors_in
 
 _KEEPS_VALUE = {"to", "float", "double", "type", "clone", "detach", "contiguous", "squeeze", "mean", "sum"}
+_DIVIDES = {"div", "idiv", "truediv", "itruediv", "true_divide"}
 
 
 class _Evidence(IntEnum):
@@ -67,34 +68,53 @@ class _Watcher(TorchFunctionMode):
     def __init__(self, examples: int) -> None:
         super().__init__()
         self._examples = examples
-        self._scalars: dict[int, tuple[Tensor, Reduction]] = {}  # each is held, so that its id stays its own
+        self._reduced: dict[int, tuple[Tensor, Reduction]] = {}  # each is held, so that its id stays its own
 
     def reduction_of(self, value: Any) -> Reduction | None:
-        return self._scalars[id(value)][1] if id(value) in self._scalars else None
+        return self._reduced[id(value)][1] if id(value) in self._reduced else None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if isinstance(result, Tensor) and not result.ndim and args and (found := self._read(func, args, kwargs or {})):
-            self._scalars[id(result)] = result, found
+        if isinstance(result, Tensor) and args:
+            name = getattr(func, "__name__", "").strip("_")
+            found = (
+                self._of_vector(name, args, result) if result.ndim else self._of_scalar(func, name, args, kwargs or {})
+            )
+            if found:
+                self._reduced[id(result)] = result, found
         return result
 
-    def _read(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Reduction | None:
-        name, first = getattr(func, "__name__", "").strip("_"), args[0]
+    def _of_vector(self, name: str, args: Any, result: Tensor) -> Reduction | None:
+        """Terms that have been reduced over the examples, and are yet to be added up."""
+        if name == "mean" and args[0].shape == (self._examples, *result.shape) and result.shape[0] != self._examples:
+            return Reduction(_Evidence.MEAN, self._examples)
+        if not self._reduced:
+            return None
+        alike = args[0] if name == "stack" else [each for each in args if getattr(each, "shape", None) == result.shape]
+        return self._strongest(alike)
+
+    def _strongest(self, values: Any) -> Reduction | None:
+        terms = [reduction for value in values if (reduction := self.reduction_of(value))]
+        return replace(max(terms, key=lambda term: term.evidence), predictions=None) if terms else None
+
+    def _of_scalar(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Reduction | None:
+        first, known = args[0], self.reduction_of(args[0])
         if "reduction" in kwargs:
             return _of_library_loss(func, args, kwargs)
-        if name in ("sum", "mean") and first.ndim:
-            if name == "sum":
-                return Reduction(_Evidence.SUM, None)
+        if name == "sum" and not known and first.ndim:
+            return Reduction(_Evidence.SUM, None)
+        if name == "mean" and not known and first.ndim:
             return Reduction(_Evidence.MEAN, first.numel(), "example" if first.numel() == self._examples else "element")
-        terms = [reduction for value in args if (reduction := self.reduction_of(value))]
-        if not terms or name in _KEEPS_VALUE:
-            return self.reduction_of(first)
-        if name in ("div", "idiv", "truediv", "itruediv", "true_divide") and self.reduction_of(first):
-            # Dividing by a small constant leaves a sum a sum.
-            counts = len(args) > 1 and (isinstance(args[1], Tensor) or args[1] >= self._examples)
-            if counts and terms[0].count is None:
-                return Reduction(_Evidence.QUOTIENT, args[1], "counted element")
-        return replace(max(terms, key=lambda term: term.evidence), predictions=None)
+        if name in _KEEPS_VALUE:
+            return known
+        if known and known.count is None and len(args) > 1:
+            # A constant factor, such as a half, leaves a sum a sum.
+            other = args[1]
+            if name in _DIVIDES and (isinstance(other, Tensor) or other >= self._examples):
+                return Reduction(_Evidence.QUOTIENT, other, "counted element")
+            if name in ("mul", "rmul") and isinstance(other, float) and abs(other * self._examples - 1) < 1e-9:
+                return Reduction(_Evidence.QUOTIENT, self._examples)
+        return self._strongest(args)
 
 
 def _of_library_loss(func: Any, args: Any, kwargs: dict[str, Any]) -> Reduction:

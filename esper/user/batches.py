@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -63,6 +63,11 @@ class BatchReader:
 
     def alternatives(self, example: Any) -> Iterator["BatchReader"]:
         """The readings to try on the model, the most literal first."""
+        if isinstance(example, tuple | list) and not self.has_loss and self._might_end_in_weights(example):
+            raise EsperError(
+                "The batches are ambiguous: they could end in labels and sample weights, or in an optional input and "
+                "labels. Give dicts, with the inputs by name, `labels`, and any `sample_weight`."
+            )
         mapping = example[0] if isinstance(example, tuple | list) and len(example) <= 2 else example
         forms: list[Any] = ["by name"]
         required = [p.name for p in self.parameters.values() if p.kind in _POSITIONAL and p.default is p.empty]
@@ -72,6 +77,15 @@ class BatchReader:
         casts: tuple[Any, ...] = ("float64", "floats", "numbers")
         for cast, cast_targets, form in product(casts, (False, True)[: 1 + self.has_loss], forms):
             yield replace(self, entries=form, cast=cast, cast_targets=cast_targets)
+
+    def _might_end_in_weights(self, batch: Sequence[Any]) -> bool:
+        if not 2 < len(batch) <= 1 + self._positional_inputs:
+            return False
+        *_, labels, weights = batch
+        filled = [*self.parameters.values()][: len(batch) - 1][-1]
+        optional = filled.default is not filled.empty or filled.kind is filled.VAR_POSITIONAL
+        per_example = isinstance(weights, Tensor) and weights.is_floating_point() and weights.ndim == 1
+        return optional and per_example and (is_text(labels) or (isinstance(labels, Tensor) and labels.ndim == 1))
 
     @property
     def takes_any_keyword(self) -> bool:
@@ -130,7 +144,7 @@ class BatchReader:
             inputs: Any = {name: value for name, value in raw.items() if name not in left_out}
             targets, weights = raw.get(key), raw.get(weight_key)
         elif isinstance(raw, tuple | list) and len(raw) > 1:
-            if len(raw) - 1 > self._positional_inputs >= 1:
+            if len(raw) - 1 > self._positional_inputs >= 1 or (len(raw) > 2 and self.has_loss and self.takes_weights):
                 *raw, weights = raw
             inputs, targets = raw[0] if len(raw) == 2 else tuple(raw[:-1]), raw[-1]
         else:

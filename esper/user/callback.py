@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -15,7 +15,6 @@ from torch.utils.hooks import RemovableHandle
 from esper.common.errors import EsperError
 from esper.growth.core import State
 from esper.growth.grafts import regraft, ungraft
-from esper.growth.hosts import copy_of
 from esper.user.grower import Client, Grower
 from esper.user.loaders import one_pass
 from esper.user.options import Options, parsed
@@ -114,20 +113,19 @@ class GrowthCallback(SeedUpdates):
             module.log_dict(numbers, sync_dist=trainer.world_size > 1)
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
-        last, self._state, self._attached = self.grower.as_it_stands(), self.grower.state_dict(), False
-        try:
-            result = self.grower.finish()
-            self._result = replace(result, model=copy_of(module).eval())
-        finally:
-            self.grower.detach().install(last)
+        self._result = self.grower.best_copy()
+
+    def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
+        """Only now do the seeds join the module's parameters, which weight averaging copies by position."""
+        if self._attached:
+            self._state, self._attached = self.grower.state_dict(), False
+            self.grower.detach().install(self.grower.as_it_stands())
 
     def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
         self._stop_loading()
         if self._attached and isinstance(exception, KeyboardInterrupt) and trainer.world_size == 1:
             self.on_train_end(trainer, module)
-        elif self._attached:
-            self._state, self._attached = self.grower.state_dict(), False
-            self.grower.detach().install(self.grower.as_it_stands())
+        self.on_fit_end(trainer, module)
 
     def state_dict(self) -> State:
         return self.grower.state_dict() if self._attached else self._state or {}

@@ -64,6 +64,11 @@ def open_source(data: Any, name: str, batch_size: int) -> Source:
         data = tuple(data.tensors)
     if isinstance(data, list) and len(data) == 2 and all(isinstance(part, Tensor | np.ndarray) for part in data):
         data = tuple(data)
+    if isinstance(data, list) and data and _might_be_a_batch(data[0]):
+        raise EsperError(
+            f"`{name}` is a list that could hold batches or examples. Pass DataLoader({name}, batch_size=None) for "
+            f"the first, or DataLoader({name}, {batch_size}) for the second."
+        )
     if isinstance(data, tuple | Mapping | Tensor | np.ndarray):
         source = Columns(_as_tensors(data, name))
         lengths = sorted({len(column) for column in tree_leaves(source.tree)})
@@ -80,6 +85,13 @@ def open_source(data: Any, name: str, batch_size: int) -> Source:
     if isinstance(source, Columns | Rows) and not len(source):
         raise EsperError(f"`{name}` is empty.")
     return source
+
+
+def _might_be_a_batch(item: Any) -> bool:
+    tensors = [
+        leaf for leaf in tree_leaves(dict(item) if isinstance(item, Mapping) else item) if isinstance(leaf, Tensor)
+    ]
+    return len(tensors) > 1 and len({tensor.shape[:1] for tensor in tensors}) == 1 and any(t.ndim > 1 for t in tensors)
 
 
 def _as_tensors(data: Any, name: str) -> Any:

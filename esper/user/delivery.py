@@ -32,9 +32,9 @@ class Candidate(TypedDict):
     seeds: list[dict[str, Tensor]]  # the weights of each in the plan
 
 
-def rank(score: float, loss: float) -> tuple[float, float]:
+def rank(score: float, loss: float, grown: bool = False) -> tuple[float, ...]:
     """Higher is better. Accuracy often ties, and the loss then decides."""
-    return (score, -loss) if math.isfinite(score) and math.isfinite(loss) else (-math.inf, -math.inf)
+    return (score, -grown, -loss) if math.isfinite(score) and math.isfinite(loss) else (-math.inf,)
 
 
 @dataclass
@@ -97,8 +97,8 @@ class Delivery:
             candidate["seeds"] = [seed for index, seed in enumerate(candidate["seeds"]) if index != worst]
 
     def choose(self, verdicts: Sequence[Verdict]) -> Verdict:
-        """Leaves the best in the model. Of equals, the first wins."""
-        best = max(verdicts, key=lambda verdict: rank(verdict.score, verdict.figures.loss))
+        """Leaves the best in the model. At equal scores, one without seeds wins."""
+        best = max(verdicts, key=lambda each: rank(each.score, each.figures.loss, bool(each.plan)))
         self.install(best.candidate)
         return best
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -12,16 +13,15 @@ from esper.growth.grafts import own_modules
 
 def head_of(model: nn.Module, loss: Callable[[nn.Module], Tensor]) -> list[nn.Parameter]:
     """The layers that turn features into predictions. A language model's belong to its vocabulary, and are no head."""
-    for module in model.modules():
-        if hasattr(type(module), "base_model_prefix") and (body := module.base_model) is not module:  # Hugging Face
-            if module.get_output_embeddings() is not None:  # type: ignore[operator]
-                return []
-            inside = set(body.parameters())  # type: ignore[union-attr]
-            return [weight for weight in model.parameters() if weight not in inside]
-    last = [model.get_submodule(name) for name in Trace(model, loss).weight_layers[-1:]]
+    pretrained: list[Any] = [module for module in model.modules() if hasattr(type(module), "base_model_prefix")]
+    if pretrained:  # Hugging Face
+        bodies = [module.base_model if module.get_output_embeddings() is None else module for module in pretrained]
+        inside = {weight for body in bodies for weight in body.parameters()}
+        return [weight for weight in model.parameters() if weight not in inside]
+    last = [model.get_submodule(name) for name in Trace(model, loss).last_layers()]
     head = [weight for layer in last for part in own_modules(layer).values() for weight in part.parameters(False)]
     embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
-    return head if embeddings.isdisjoint(head) else []
+    return [weight for weight in head if weight not in embeddings]
 
 
 def named_parameters(model: nn.Module, patterns: Sequence[str]) -> list[nn.Parameter]:

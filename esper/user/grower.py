@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from esper.growth.catalog import Catalog, budget_of, count_parameters
 from esper.growth.core import GrowerCore, State
 from esper.growth.course import Course
 from esper.growth.grafts import graft, grafts_of, guard_saving, ungraft
-from esper.growth.hosts import read_weights, unwrapped
+from esper.growth.hosts import copy_of, read_weights, unwrapped
 from esper.growth.ledger import Measurement
 from esper.growth.observation import Observation
 from esper.growth.sites import Site
@@ -31,7 +31,8 @@ from esper.user.checks import check_batches, check_model
 from esper.user.delivery import Candidate, Delivery, rank
 from esper.user.gauge import Gauge
 from esper.user.history import Row, row_of
-from esper.user.options import Options, parsed
+from esper.user.offer import extra_roles, offered_blueprints
+from esper.user.options import DEFAULTS, Options, parsed
 from esper.user.ranks import Ranks
 from esper.user.result import Result
 from esper.user.schedule import Schedule
@@ -82,9 +83,10 @@ class Grower:
         self.validator = Validator(self.model, loss, val, self.options.metric, self._ranks, self._client.use_accuracy)
         if any(map(nn.parameter.is_lazy, self.model.parameters())):
             raise EsperError("The model has lazy modules. Run it on one batch first, so that they get their weights.")
+        slots, roles = self.options.slots or DEFAULTS["feature_slots"], extra_roles(self.model, self.options)
         with inspecting(self.model, self.random_seed):
             batch = self.validator.first_batch()
-            self.survey = survey(self.model, lambda host: loss(host, batch), self.options.slots)
+            self.survey = survey(self.model, lambda host: loss(host, batch), slots, roles)
             self._batch = sensor_batch(batch, self.survey.sites, partial(loss, self.model))
         self._optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer] if optimizer else []
         if not all(hasattr(each, "param_groups") for each in self._optimizers):
@@ -92,15 +94,15 @@ class Grower:
         self._scaler, self._schedule = scaler, Schedule(self._optimizers)
         self._result: Result | None = None
         self.inherited = len(grafts_of(self.model))  # seeds from an earlier growth, which count as host
-        self._set_up(self._ranks.gathered(self.survey.sites)[0], self.options.blueprints)
+        self._set_up(self._ranks.gathered(self.survey.sites)[0], offered_blueprints(self.options))
         self._schedule.factor()
         self._measure_and_record()
-        self.attached_at: float = self.rows[0]["loss"]  # the validation loss, whatever state is loaded later
+        self.attached_at = self.rows[0]  # whatever state is loaded later
         self.decide()
 
     def _set_up(self, sites: list[Site], blueprints: list[str] | None) -> None:
         settings, size = self.options.settings, torch.tensor([count_parameters(self.model)])
-        budget, wanted = budget_of(size, self.options.param_budget), self.options.controller
+        budget, wanted = budget_of(size, self.options.param_budget, sites), self.options.controller
         catalog = Catalog(sites, blueprints, int(budget))
         self.controller = controller_named(wanted, catalog) if isinstance(wanted, str | Path | None) else wanted
         self.course = Course(settings, catalog, size, budget, [self.random_seed])
@@ -168,11 +170,21 @@ class Grower:
 
     def finish(self) -> Result:
         """Put the best validated model, with the seeds that pay their rent, into `model`, and detach from it."""
-        if self._result is None:
-            delivery = self.detach()
-            verdict = delivery.choose([delivery.judge(self.best, expect_its_loss=True)])
-            self._result = Result.of(verdict, self.validator, self.course, self.rows, self.survey.call)
+        self._result = self._result or self._deliver(self.detach())
         return self._result
+
+    def best_copy(self) -> Result:
+        """What `finish` would give, on a copy of the model. The model itself goes on as it is."""
+        weights, delivery = read_weights(self.model, self._client.constant), self.detach()
+        try:
+            return replace(self._deliver(delivery), model=copy_of(self.model).eval())
+        finally:
+            delivery.install(Candidate(step=0, score=0, loss=0, weights=weights, plan=[], seeds=[]))
+            self._core.wire(True)
+
+    def _deliver(self, delivery: Delivery) -> Result:
+        verdict = delivery.choose([delivery.judge(self.best, expect_its_loss=True)])
+        return Result.of(verdict, self.validator, self.course, self.rows, self.survey.call)
 
     def detach(self, validator: Validator | None = None) -> Delivery:
         """Take the seeds out of the model. Returns what can put a candidate in."""
@@ -228,7 +240,7 @@ class Grower:
             raise EsperError(f"The state has format {state['format']}, from a newer Esper. Upgrade to read it.")
         sites = TypeAdapter(list[Site]).validate_json(state["sites"])
         ours, theirs = ([(site.name, site.width) for site in each] for each in (self.course.catalog.sites, sites))
-        if ours != theirs or state["metric"] != self.validator.name:
+        if not set(theirs) <= set(ours) or state["metric"] != self.validator.name:
             raise EsperError(
                 f"The state is of slots {theirs}, judged by {state['metric']}; "
                 f"this Grower has {ours}, and {self.validator.name}."

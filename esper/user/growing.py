@@ -61,7 +61,7 @@ class Growing:
     def _between_steps(self) -> None:
         grower, options = self._loop.grower, self._recipe.options
         if self._first and self._resumed and self._out and not self._recipe.uses_lightning:
-            self._out.check_entry_loss(grower.attached_at, grower.rows[0]["loss"])
+            self._out.check_entry(grower.attached_at, grower.rows[0])
         if self._out and not (self._first and self._resumed):
             self._save()
             if grower.course.steps <= 1:  # by then the optimizer has its state

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from lightning import Trainer
+from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -58,7 +59,7 @@ def _trainer(device: torch.device, *plugins: Any, **settings: Any) -> Trainer:
         devices=[device.index or 0] if device.type == "cuda" else 1,
         # Named, or inside a Slurm job Lightning would take its ranks from there.
         plugins=[LightningEnvironment(), *plugins],
-        logger=False,
+        logger=DummyLogger(),
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,

@@ -10,6 +10,7 @@ from torch import Tensor
 from esper.common.errors import EsperError
 from esper.common.trees import tensors_in, tree_map, tree_map_only
 from esper.growth.calls import LABEL_KEYS
+from esper.user.averaging import Predictions
 from esper.user.ranks import Ranks
 
 _MAX_KEPT_BYTES = 2**30
@@ -20,6 +21,20 @@ def targets_of(batch: Any) -> Any:
     if isinstance(batch, Mapping):
         return next((batch[key] for key in LABEL_KEYS if key in batch), batch)
     return batch[-1] if isinstance(batch, tuple | list) else batch
+
+
+def as_the_loss_paired_them(outputs: Any, targets: Any, seen: Predictions | None) -> tuple[Any, Any]:
+    """A causal model's loss shifts the labels by one. A metric on the unshifted ones would reward copying."""
+    if seen is None or not isinstance(outputs, Tensor) or not isinstance(targets, Tensor) or targets.ndim != 2:
+        return outputs, targets
+    scores, labels = seen.scores.movedim(1, -1), seen.labels
+    if outputs.shape[:-1] != targets.shape or labels.numel() % len(targets) or scores.shape[-1] != outputs.shape[-1]:
+        return outputs, targets
+    scores, labels = scores.reshape(len(targets), -1, scores.shape[-1]), labels.reshape(len(targets), -1)
+    shifted = targets[:, 1:].to(labels)
+    if labels[:, : shifted.shape[1]].equal(shifted) and not labels.equal(targets.to(labels)):
+        return scores[:, : shifted.shape[1]], shifted
+    return outputs, targets
 
 
 class UserMetric:
@@ -44,9 +59,9 @@ class UserMetric:
         return fresh
 
     def value(self, accumulated: Any) -> float:
-        value = torch.as_tensor(accumulated.compute())
-        if value.numel() != 1:
-            raise EsperError(f"The metric must give one number, and {self.name} gives {value.numel()}.")
+        value = accumulated.compute()
+        if isinstance(value, Mapping | tuple | list | None) or torch.as_tensor(value).numel() != 1:
+            raise EsperError(f"The metric must give one number, and {self.name} gives {value!r:.80}.")
         return float(value)
 
 

@@ -49,12 +49,15 @@ class GivenLoss:
     @cached_property
     def takes_weights(self) -> bool:
         try:
-            inspect.signature(getattr(self.function, "forward", self.function)).bind("output", "targets")
-        except TypeError:  # it needs a third argument
-            return True
+            parameters = inspect.signature(getattr(self.function, "forward", self.function)).parameters.values()
         except ValueError:  # a built-in with no signature
-            pass
-        return False
+            return False
+        # An optional `weight` is torch's name for the weights of the classes.
+        names = ("weights", "sample_weight", "sample_weights")
+        third = [
+            each for each in list(parameters)[2:3] if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
+        ]
+        return any(each.default is each.empty or each.name in names for each in third)
 
 
 @dataclass

@@ -28,7 +28,7 @@ M = TypeVar("M", bound=BaseModel)
 class Options(Section):
     steps: Steps = DEFAULTS["steps"]
     controller: Any = None
-    slots: Annotated[int, Field(ge=1, le=64)] | Annotated[Names, Field(min_length=1)] = DEFAULTS["slots"]
+    slots: Annotated[int, Field(ge=1, le=64)] | Annotated[Names, Field(min_length=1)] | None = None
     blueprints: Annotated[Names, Field(min_length=1)] | None = None
     param_budget: NonNegativeInt | None = None
     seed_lr: PositiveFloat = DEFAULTS["seed_lr"]

@@ -16,6 +16,7 @@ from esper.common.files import write_atomically, write_json
 from esper.common.trees import tensors_in
 from esper.growth.core import State
 from esper.growth.saving import packed
+from esper.user.history import Row
 from esper.user.recipe import Recipe
 from esper.user.result import Result
 
@@ -39,7 +40,11 @@ def _plain(value: Any) -> Any:
         return [_plain(each) for each in value]
     if isinstance(value, str | int | float | Path | None):
         return str(value) if isinstance(value, Path) else value
-    return getattr(value, "__name__", type(value).__name__)
+    name = getattr(value, "__name__", type(value).__name__)
+    if not isinstance(value, torch.nn.Module):  # a metric or a loss
+        return name
+    settings = {key: each for key, each in vars(value).items() if isinstance(each, str | int | float) and key[0] != "_"}
+    return [name, settings | {"training": None}]
 
 
 class OutFolder:
@@ -83,9 +88,11 @@ class OutFolder:
         state: State = stored["state"]
         return state
 
-    def check_entry_loss(self, now: float, stored: float) -> None:
-        if not math.isclose(now, stored, rel_tol=1e-3, abs_tol=1e-6):
-            self._refuse(["loss or validation data"])
+    def check_entry(self, now: Row, stored: Row) -> None:
+        """By the input's figures, which tell apart functions of the same name."""
+        for key, name in (("loss", "loss or validation data"), ("quality", "metric")):
+            if not math.isclose(now[key], stored[key], rel_tol=1e-3, abs_tol=1e-6):
+                self._refuse([name])
 
     def _refuse(self, differing: list[str]) -> None:
         message = (

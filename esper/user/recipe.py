@@ -115,6 +115,10 @@ class Recipe:
         # With nothing to train, an optimizer still carries the schedule that the seeds follow.
         weights = [weight for weight in model.parameters() if weight.requires_grad]
         given, offered = self.options.optimizer, weights or [nn.Parameter(torch.zeros(1, device=self.device))]
+        if given is None and any(getattr(module, "sparse", False) is True for module in model.modules()):
+            raise EsperError(
+                "Adam cannot take the gradients of a sparse embedding. Pass an `optimizer` that can, such as SGD."
+            )
         if given is None:
             return torch.optim.Adam(offered, DEFAULTS["lr"], fused=all(each.is_floating_point() for each in offered))
         optimizer = given(offered) if callable(given) else given
@@ -128,21 +132,20 @@ class Recipe:
         held = {id(weight): weight for group in optimizer.param_groups for weight in group["params"]}
         ours = dict(model.named_parameters())
         copies = {id(weight): ours[name] for name, weight in self._original.named_parameters() if id(weight) in held}
-        if copies:  # it was built on the user's own model, for its groups' settings say
-            return copy.deepcopy(optimizer, held | copies)
-        if held.keys().isdisjoint(map(id, offered)):
+        if held.keys() - copies.keys() - set(map(id, [*offered, *ours.values()])):
             raise EsperError(
-                "The optimizer holds none of the model's weights. Esper trains a copy, so pass a function: "
-                "optimizer=lambda weights: torch.optim.SGD(weights, 0.1)."
+                "The optimizer holds weights that are not the model's, and Esper trains a copy. Move them into the "
+                "model, or pass a function: optimizer=lambda weights: torch.optim.SGD(weights, 0.1)."
             )
-        return optimizer
+        # It may have been built on the user's own model, for its groups' settings say.
+        return copy.deepcopy(optimizer, held | copies) if copies else optimizer
 
     def new_scheduler(self, optimizer: torch.optim.Optimizer, feed: TrainingFeed) -> Any:
         if self.options.scheduler is None:
             return None
         try:
             scheduler = self.options.scheduler(optimizer, self.options.steps * feed.count)
-        except TypeError as error:
+        except (TypeError, ValueError) as error:
             raise EsperError(
                 f"`scheduler` must take the optimizer and the total number of minibatches: {error}"
             ) from error

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +15,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
 from esper.common.errors import EsperError
+from esper.growth.calls import watching_calls
 from esper.growth.hosts import requiring_grad
 from esper.user.validation import Loss
 
@@ -53,29 +55,39 @@ class StepLoss:
             trainer.state.stage = stage
 
     def _find(self, module: LightningModule, batch: Any) -> tuple[str, str]:
+        sources = []
         # Under manual optimization, `training_step` would step the optimizers.
         for step in ("validation_step", "training_step")[: 1 + module.automatic_optimization]:
             if is_overridden(step, module):
-                # A loss has a gradient, and an accuracy has none.
-                with torch.enable_grad(), requiring_grad(list(module.parameters()), True):
-                    values = self._values(module, step, batch)
-                found = {
-                    id(v): k for k, v in values.items() if isinstance(v, Tensor) and v.requires_grad and v.numel() == 1
-                }
-                names = list(found.values())
-                plain = [name for name in names if re.fullmatch(rf"(val\w*?[_/.-])?loss|{_RETURNED}", name)]
-                if len(plain) == 1 or len(names) == 1 or _RETURNED in names:
-                    return step, _RETURNED if _RETURNED in names else (plain or names)[0]
-        raise EsperError(
-            "Return the loss from `validation_step`, or pass `loss`, a function of the module and a batch."
-        )
+                layers = [name for name, part in module.named_modules() if [*part.parameters(False)]]
+                with (
+                    torch.enable_grad(),
+                    requiring_grad(list(module.parameters()), True),
+                    watching_calls(module, layers) as calls,
+                ):
+                    name = _name_of_the_loss(self._values(module, step, batch))
+                # A step that runs the model a second time, for its accuracy say, would leave it no site.
+                if name and 1 in Counter(call.module for call, _ in calls).values():
+                    return step, name
+                sources += [(step, name)] if name else []
+        if not sources:
+            raise EsperError(
+                "Return the loss from `validation_step`, or pass `loss`, a function of the module and a batch."
+            )
+        return sources[0]
 
     def _values(self, module: LightningModule, step: str, batch: Any) -> dict[str, Any]:
         function = getattr(module, step)
         values: dict[str, Any] = {}
         places = [0 for name in list(inspect.signature(function).parameters)[1:3] if name not in ("args", "kwargs")]
         with self._muted(module, values):
-            returned = function(batch, *places)
+            try:
+                returned = function(batch, *places)
+            except AttributeError:  # the step needs what these hooks set up; they are not run unless it does
+                stage = "validation" if step == "validation_step" else "train"
+                getattr(module, f"on_{stage}_start")()
+                getattr(module, f"on_{stage}_epoch_start")()
+                returned = function(batch, *places)
         return values | {_RETURNED: returned.get("loss") if isinstance(returned, Mapping) else returned}
 
     @contextmanager
@@ -88,3 +100,13 @@ class StepLoss:
         finally:
             del vars(module)["log"]
             self._trainer.loggers = loggers
+
+
+def _name_of_the_loss(values: dict[str, Any]) -> str | None:
+    """It must have a gradient, and be returned or called a loss: a Dice score has a gradient too."""
+    scalars = {name: v for name, v in values.items() if isinstance(v, Tensor) and v.requires_grad and v.numel() == 1}
+    if _RETURNED in scalars:
+        return _RETURNED
+    named = list({id(value): name for name, value in scalars.items() if "loss" in name.lower()}.values())
+    plain = [name for name in named if re.fullmatch(r"(val\w*?[_/.-])?loss", name.lower())]
+    return next((names[0] for names in (plain, named) if len(names) == 1), None)

@@ -1,6 +1,6 @@
 """What one batch shows of the user's model: its sites, and how it is called."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from esper.growth.calls import Signature, only_call, watching_calls, wholes, wit
 from esper.growth.discovery import Trace
 from esper.growth.hosts import COMPILED_CHILD
 from esper.growth.mixing import with_mixing
-from esper.growth.sites import Site
+from esper.growth.sites import Role, Site
 
 
 @dataclass
@@ -20,12 +20,16 @@ class Survey:
     reentrant: bool  # whether it has a reentrant checkpoint
 
 
-def survey(model: nn.Module, loss: Callable[[nn.Module], Tensor], slots: int | list[str]) -> Survey:
+def survey(
+    model: nn.Module, loss: Callable[[nn.Module], Tensor], slots: int | list[str], roles: Sequence[Role]
+) -> Survey:
+    """The sites in `roles` are added to the slots, if the model has them."""
     with watching_calls(model, wholes(model)) as calls:
         trace = Trace(model, loss)
     seen = only_call(calls)
     call = without_labels(model, seen[0]).mapped(cloned) if seen else None
     sites = trace.best(slots) if isinstance(slots, int) else trace.named([_inside(model, name) for name in slots])
+    sites += [site for role in roles if isinstance(site := trace.layers.site(role), Site)]
     return Survey(with_mixing(model, call, trace, sites), call, trace.graph.has("CheckpointFunction"))
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from esper.growth.hosts import device_of, undisturbed
 from esper.user.averaging import Reduction, size_of, totals, watch
 from esper.user.batches import Weighted
 from esper.user.loaders import one_pass
-from esper.user.metrics import UserMetric, targets_of
+from esper.user.metrics import UserMetric, as_the_loss_paired_them, targets_of
 from esper.user.ranks import Ranks
 
 Loss = Callable[[Any, Any], Tensor]  # of the model and a batch
@@ -95,28 +96,32 @@ class Validator:
                 size = size_of(batch)
                 for column, variant in enumerate(variants):
                     with variant():
-                        parts = totals(*watch(partial(self.loss, self.model, batch), size), size, by_accuracy)
+                        loss, reduction = watch(partial(self.loss, self.model, batch), size)
+                    if self.reduction.count is None:  # in a short last batch, a halved sum could pass for a mean
+                        reduction = replace(reduction, count=None)
+                    parts = totals(loss, reduction, size, by_accuracy)
                     sums[column] = [total + part for total, part in zip(sums[column], parts, strict=True)]
                     if self.metric:
-                        self._feed(metrics[column], calls, batch)
+                        self._feed(metrics[column], calls, batch, reduction)
         figures = []
-        for (loss, weight, hits, labels), metric in zip(
+        for (total, weight, hits, labels), metric in zip(
             self.ranks.total(torch.tensor(sums, dtype=torch.float64)).tolist(), metrics, strict=True
         ):
             if not weight:
                 raise EsperError("`val` came up empty, or every label in it is ignored. It is read at every step.")
             value = 100 * hits / max(labels, 1) if by_accuracy else None
             if self.metric:  # which may refuse the NaNs of a model that has diverged
-                value = self.metric.value(metric) if math.isfinite(loss) else math.nan
-            figures.append(Figures(loss / weight, value))
+                value = self.metric.value(metric) if math.isfinite(total) else math.nan
+            figures.append(Figures(total / weight, value))
         return figures
 
-    def _feed(self, metric: Any, calls: list[Any], batch: Any) -> None:
+    def _feed(self, metric: Any, calls: list[Any], batch: Any, reduction: Reduction) -> None:
         if (call := only_call(calls)) is None:
             raise EsperError("`metric` needs the model's outputs, so the loss must call the whole model exactly once.")
         calls.clear()
         outputs, targets = logits_of(call[1]), targets_of(batch)
         targets = targets.targets if isinstance(targets, Weighted) else targets
+        outputs, targets = as_the_loss_paired_them(outputs, targets, reduction.predictions)
         if isinstance(outputs, Tensor) and outputs.is_floating_point() and outputs.isnan().any():
             return
         try:
@@ -140,4 +145,6 @@ class Validator:
 
 
 def _fall(entry: float, now: float) -> float:
+    if not entry:  # there is no share of nothing
+        return -100 * now
     return percent_fall(*torch.tensor([entry, now], dtype=torch.float64)).item()
