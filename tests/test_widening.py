@@ -163,6 +163,22 @@ def test_in_the_env_the_counterfactual_and_the_rent_are_those_of_the_delivered_m
         graft.alpha = 1
 
 
+def test_in_isolation_only_the_output_layers_of_a_widening_learn():
+    loop, moved = Loop(controller=planting("widen"), slots="width"), []
+    weights = lambda: loop.grower.state_dict()["core"]["seeds"][0]["weights"]
+    for _ in range(3):
+        before = weights()
+        loop.epoch()
+        moved.append(
+            {
+                name.split(".")[2]
+                for name, value in weights().items()
+                if "weight" in name and not value.equal(before[name])
+            }
+        )
+    assert moved == [{"second"}, {"second"}, {"first", "between", "second"}]
+
+
 def test_a_rollback_removes_a_widening():
     loop = Loop(controller=planting("widen"), slots="width")
     for _ in range(3):

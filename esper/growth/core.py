@@ -52,7 +52,8 @@ class GrowerCore:
             # A slot stays empty for a step or more between two seeds, so equal blueprints mean the same seed.
             if blueprint != slot.blueprint:
                 slot.plant(self.catalog.build(index, blueprint, blend, self.random_seed) if blueprint >= 0 else None)
-            slot.blueprint, slot.alpha, slot.lr_scale = blueprint, alpha, lr_scale
+            slot.blueprint, slot.lr_scale = blueprint, lr_scale
+            slot.set_alpha(alpha)
 
     def begin_step(self, step: int) -> None:
         self.current.stream = (self.random_seed, step, 0)

@@ -15,7 +15,8 @@ from esper.growth.blends import Seed
 from esper.growth.hosts import avoid_nested_tensors
 from esper.growth.isolation import LEAK, grow_alone
 from esper.growth.sensors import Tap
-from esper.growth.sites import Site
+from esper.growth.sites import Role, Site
+from esper.growth.widening import hidden_weights
 from esper.growth.wiring import Branch, splice, uncompiled
 
 
@@ -51,6 +52,11 @@ class Slot:
             avoid_nested_tensors(self.host)
             self.optimizer = torch.optim.Adam(self.parameters, fused=True)
         self.wire()
+
+    def set_alpha(self, alpha: float) -> None:
+        if alpha and not self.alpha and self.site.role is Role.WIDTH:
+            self.optimizer.state.clear()  # the moments from isolation are of another loss, and would hold it back
+        self.alpha = alpha
 
     def wire(self, wanted: bool = True) -> None:
         if not wanted or (self.seed is None and self.tap is None):
@@ -99,6 +105,10 @@ class Slot:
     def update(self, lr: float | None) -> Tensor:
         """Clip the seed's gradients, step unless `lr` is None, and clear them. Returns their norm."""
         self.accumulated, self.backward_passes = max(self.accumulated, self.backward_passes), 0
+        if self.seed is not None and self.site.role is Role.WIDTH and not self.alpha:
+            # Only the output layers learn in isolation. The penalty on the output would silence the new units.
+            for weight in hidden_weights(self.seed.body):
+                weight.grad = None
         if self.current.scale != 1:
             for weight in self.parameters:
                 weight.grad = None if weight.grad is None else weight.grad / self.current.scale

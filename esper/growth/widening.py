@@ -101,3 +101,8 @@ def widening(site: Site, share: float) -> nn.ModuleList:
         as_wide_again = sum(weight.numel() for p in site.pairs for weight in NewUnits(p, p.first.outputs).parameters())
     ratio = share * site.host_parameters / as_wide_again
     return nn.ModuleList(NewUnits(pair, max(round(ratio * pair.first.outputs), 2)) for pair in site.pairs)
+
+
+def hidden_weights(branches: nn.Module) -> list[nn.Parameter]:
+    """All of a widening's but those of its output layers."""
+    return [weight for name, weight in branches.named_parameters() if ".second." not in name]
