@@ -24,6 +24,7 @@ from esper.growth.widening import ACTIVATIONS, GATE, NORMS, RESHAPES, NewUnits
 
 Step = tuple[str, str]
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_SAMPLE = 2**16  # values by which an activation is recognized
 _GEOMETRY = ("kernel_size", "stride", "padding", "dilation", "padding_mode")
 
 
@@ -121,7 +122,7 @@ class _Follower(TorchFunctionMode):
         flow = self._flows[id(tensor)][1]
         if flow.base is None or tensor.equal(flow.base):
             return flow
-        before, after = flow.base.float().flatten(), tensor.float().flatten()
+        before, after = (values.flatten()[:: 1 + tensor.numel() // _SAMPLE].float() for values in (flow.base, tensor))
         slope = round(float(after[before.argmin()] / before.min()), 3) if before.min() < 0 else 0.01
         options = {name: [slope] * (name == "leaky_relu") for name in ACTIVATIONS}
         errors = {name: float((ACTIVATIONS[name](before, *options[name]) - after).abs().max()) for name in options}

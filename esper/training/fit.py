@@ -25,7 +25,7 @@ from esper.config.job import CHECKPOINT, Job, is_first_rank
 from esper.config.loading import build, load_config
 from esper.config.schema import RunConfig
 from esper.controllers.base import Controller
-from esper.controllers.policy_files import extract_policy
+from esper.controllers.policy_files import extract_policy, load_policy
 from esper.controllers.tamiyo import PolicyController, PolicySpec
 from esper.env.vector import GrowthEnv
 from esper.reporting.page import write_report
@@ -93,7 +93,10 @@ def _train(config: RunConfig, job: Job, envs: list[GrowthEnv], callbacks: list[A
     for library in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(library).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", module="lightning")
-    module = TamiyoModule(config, PolicySpec.of(config.policy, envs[0].setup.catalog.names))
+    spec = PolicySpec.of(config.policy, envs[0].setup.catalog.names)
+    if config.resume:  # blueprints or features that have been added since would change the policy's size
+        spec = load_policy(config.resume).spec
+    module = TamiyoModule(config, spec)
     files, ranks = RunFiles(job), config.trainer.ranks
     under_torchrun = TorchElasticEnvironment.detect()
     # Each callback reads what those before it have added to the row of metrics.

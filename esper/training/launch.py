@@ -58,8 +58,6 @@ def _resumed(config: RunConfig, job: Job) -> RunConfig:
         raise EsperError(
             f"These settings differ from the checkpoint's: {', '.join(conflicts)}. Leave them out to resume."
         )
-    # Blueprints that have been added since would change the size of the policy.
-    merged["actions"]["blueprints"] = checkpoint["esper"]["policy"]["blueprints"]
     return validate(RunConfig, merged)
 
 
