@@ -26,6 +26,7 @@ from cases import CASES, Case, schedule
 from shares import shares_of_a_run
 
 from esper.config.schema import RunConfig
+from esper.controllers.base import ask
 from esper.env.vector import GrowthEnv
 from esper.growth.catalog import Catalog
 from esper.growth.reports import Seeds
@@ -60,10 +61,8 @@ def time_esper(case: Case, overrides: tuple[str, ...], steps: int | None = None)
     controller, seeds = schedule(env.config), []
     start = time.perf_counter()
     episodes = env.start(instances)
-    controller.reset(episodes)
     while not episodes.done and episodes.steps != steps:
-        episodes.observe()
-        episodes.step(controller.act(episodes))
+        episodes.step(ask(controller, episodes.observe()))
         seeds.append(episodes.seeds)
     seconds = time.perf_counter() - start
     # Freed memory is kept for reuse, so the resident size at the end is close to its peak.

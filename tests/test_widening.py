@@ -133,6 +133,16 @@ def test_the_default_slots_and_budget_leave_room_for_the_widest_seed():
         assert len(grow(model, images, images, steps=1, **options).sites) == 3
 
 
+@pytest.mark.parametrize(("options", "offered"), [({}, False), ({"slots": 2}, True), ({"freeze_host": True}, True)])
+def test_blueprints_that_won_nowhere_are_not_offered_beside_a_width_slot(options, offered):
+    model, _, val = mlp()
+    model.requires_grad_(not options.pop("freeze_host", False))
+    grower = esper.Grower(
+        model, lambda host, batch: F.cross_entropy(host(batch[0]), batch[1]), [val], steps=3, **options
+    )
+    assert ("lora" in grower.course.catalog.names) == offered
+
+
 def test_seeds_that_meet_at_one_layer_are_delivered_as_they_were_validated(tmp_path):
     schedule = [Planting(step=0, slot=0, blueprint="mlp"), Planting(step=1, slot=2, blueprint="widen", blend="gate")]
     controller = FixedSchedules([[*schedule, Planting(step=4, slot=1, blueprint="curve", blend="gate")]])

@@ -68,7 +68,7 @@ class Catalog:
 
     def _price(self, slot: int, index: int, budget: int) -> None:
         site, blueprint = self.sites[slot], self.blueprints[index]
-        body = blueprint.build(site).eval()
+        body = blueprint.build(site).eval().requires_grad_(False)
         self.parameters[slot, index] = count_parameters(body)
         if self.parameters[slot, index] > budget:
             return

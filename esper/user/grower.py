@@ -94,7 +94,8 @@ class Grower:
         self._scaler, self._schedule = scaler, Schedule(self._optimizers)
         self._result: Result | None = None
         self.inherited = len(grafts_of(self.model))  # seeds from an earlier growth, which count as host
-        self._set_up(self._ranks.gathered(self.survey.sites)[0], offered_blueprints(self.options))
+        sites = self._ranks.gathered(self.survey.sites)[0]
+        self._set_up(sites, offered_blueprints(self.options, sites))
         self._schedule.factor()
         self._measure_and_record()
         self.attached_at = self.rows[0]  # whatever state is loaded later
