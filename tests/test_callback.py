@@ -82,6 +82,8 @@ def test_each_checkpoint_holds_the_model_that_was_validated_and_resumes_exactly(
             assert_equal(resumed.result.model.state_dict(), unbroken.result.model.state_dict())
     with pytest.raises(RuntimeError, match="seed_0"):  # never the host alone, in silence
         Lit.load_from_checkpoint(tmp_path / "epoch=5.ckpt")
+    finished, _ = fit(tmp_path, growth(), resume=tmp_path / "epoch=8.ckpt")
+    assert F.cross_entropy(finished.eval()(X), Y).item() == pytest.approx(row["loss"], abs=1e-6)
     longer, _ = fit(tmp_path, more := growth(), module=module, resume=tmp_path / "epoch=8.ckpt", max_epochs=10)
     assert more.result.history[:8] == unbroken.result.history and len(more.result.history) == 10
     assert len(grafts_of(longer)) == 2

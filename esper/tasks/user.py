@@ -65,6 +65,18 @@ def _squared_error(output: Tensor, targets: Tensor) -> Tensor:
     return F.mse_loss(output.reshape(targets.shape), targets.to(output.dtype))
 
 
+@torch.no_grad()
+def _objective(host: nn.Module, loss: Callable[..., Tensor], batch: Batch, source: Columns | Rows) -> Objective:
+    """`Classification`, which alone can be fused, if it is a tensor of logits and a label each, none ignored."""
+    inputs, targets = batch
+    if isinstance(loss, CrossEntropy) and not any(loss.probabilities.values()) and isinstance(inputs, Tensor):
+        labels = tensors_in(source.tree)[-1] if isinstance(source, Columns) else targets
+        one_each = isinstance(targets, Tensor) and targets.ndim == 1 and not targets.is_floating_point()
+        if one_each and not (labels.double() == IGNORED).any() and isinstance(host(inputs), Tensor):
+            return Classification()
+    return _Inferred(loss, watch(partial(loss, host, batch), size_of(batch))[1].predictions is not None)
+
+
 class UserTask(IndexedTask):
     def __init__(
         self, config: GrowthConfig, make_host: Callable[[], nn.Module], source: Columns | Rows, rows: Sequence[Tensor]
@@ -79,27 +91,9 @@ class UserTask(IndexedTask):
         with seeded("first batch", device=self.device):
             example = first_batch(source, "the data", size)
             reader, loss = understand(host, example, given, lambda: ValidationFeed(source, lambda batch: batch, size))
-            inputs, targets = batch = reader(example)
-            with torch.no_grad():
-                self.objective = _Inferred(
-                    loss, watch(partial(loss, host.eval(), batch), size)[1].predictions is not None
-                )
-                # Only this kind can be fused.
-                plain = (
-                    isinstance(loss, CrossEntropy)
-                    and not any(loss.probabilities.values())
-                    and isinstance(inputs, Tensor)
-                )
-                scored = isinstance(targets, Tensor) and targets.ndim == 1 and not targets.is_floating_point()
-                # The fused engine also counts every label, so all must be known not to be ignored.
-                complete = isinstance(source, Rows) or not any(
-                    (t == IGNORED).any() for t in tensors_in(source.tree)[-1:]
-                )
-                if plain and scored and complete and (targets != IGNORED).all() and isinstance(host(inputs), Tensor):
-                    self.objective = Classification()
-        if given:
-            self.objective = _InferredRegression(loss, has_accuracy=False)
-        self._lazy_input = signature_of(inputs) if is_lazy else None
+            batch = reader(example)
+            self.objective = _InferredRegression(loss, False) if given else _objective(host.eval(), loss, batch, source)
+        self._lazy_input = signature_of(batch[0]) if is_lazy else None
         self._labels = reader.labels
         read = checking(reader, source)
         self._splits = Splits(*(Selection(source, part, read) for part in rows))

@@ -57,6 +57,7 @@ class GrowthCallback(SeedUpdates):
         parsed(Options, options | {"steps": steps})
         self._given_loss, self._val, self._steps, self._options = loss, val, steps, options
         self._state: State | None = None  # of the Grower, while none is attached
+        self._resumed: dict[str, Any] | None = None  # a checkpoint's weights, until training starts
         self._attached = False
         self._result: Result | None = None
         self._loading_hook: RemovableHandle | None = None
@@ -75,7 +76,7 @@ class GrowthCallback(SeedUpdates):
                 'GrowthCallback needs one device or strategy="ddp". A spawned or forked run would hand its weights '
                 "back without the seeds, and a sharded one has no whole model to grow."
             )
-        self._resuming, self._stage = False, stage
+        self._stage, self._resumed = stage, None
         # Whichever checkpoint the Trainer loads, the module must first get that checkpoint's seeds.
         self._loading_hook = module.register_load_state_dict_pre_hook(_take_seeds_of)
 
@@ -88,7 +89,7 @@ class GrowthCallback(SeedUpdates):
     def on_load_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
         state = checkpoint.get("callbacks", {}).get(self.state_key)
         if state and self._stage == "fit":
-            self._state, self._resuming = state, True
+            self._state, self._resumed = state, checkpoint["state_dict"]
             ungraft(module, keep=state["inherited"])  # the Grower takes the others up again
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
@@ -102,9 +103,9 @@ class GrowthCallback(SeedUpdates):
             client=Client(use_accuracy=self._given_loss is None),
             **self._options,
         )
-        if self._resuming and self._state is not None:
+        if self._resumed is not None and self._state is not None:
             self.grower.load_state_dict(self._state)
-        self._attached, self._state, self._result = True, None, None
+        self._attached, self._state, self._resumed, self._result = True, None, None, None
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         if self.grower.updates:  # a resumed Trainer may end an epoch that it has not trained in
@@ -120,6 +121,10 @@ class GrowthCallback(SeedUpdates):
         if self._attached:
             self._state, self._attached = self.grower.state_dict(), False
             self.grower.detach().install(self.grower.as_it_stands())
+        elif self._resumed is not None:  # the checkpoint had no epoch left to train
+            regraft(module, self._resumed)
+            module.load_state_dict(self._resumed, strict=module.strict_loading)
+            self._resumed = None
 
     def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
         self._stop_loading()
