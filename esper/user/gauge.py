@@ -29,8 +29,9 @@ class Gauge:
     def inspecting(self) -> Iterator[None]:
         """With rank 0's buffers."""
         seeds = [slot.seed for slot in self.core.slots if slot.seed is not None]
+        self.validator.ranks.share_buffers(seeds)  # for good, as DDP does for the host's
         with inspecting(self.core.host, self.core.random_seed, *seeds):
-            self.validator.ranks.share_buffers([self.core.host, *seeds])
+            self.validator.ranks.share_buffers([self.core.host])
             yield
 
     def measure(self, probed: list[int], train_losses: Sequence[Tensor], is_entry: bool) -> tuple[Measurement, Figures]:
