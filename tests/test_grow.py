@@ -437,7 +437,7 @@ def test_loaders_sorted_by_class_are_sampled_fairly_with_their_settings_kept():
     loader = DataLoader(TensorDataset(x[y.argsort()], y.sort().values), 64, drop_last=True)
     trained, validated = labels_seen(loader, loader)
     assert [(len(labels), len(labels.unique())) for labels in trained] == [(64, 3)] * 46
-    monitored = torch.cat(validated[:-1])  # the last is the sensors'
+    monitored = torch.cat(validated)
     assert len(monitored) == 2048 and monitored.bincount().min() > 600
 
 

@@ -15,7 +15,9 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics.classification import MulticlassF1Score
 
 import esper
+from esper.controllers.simple import NoGrowth
 from esper.env.episodes import play
+from esper.growth.features import BASE_FEATURES, SITE_FEATURES
 
 
 def loss(model, batch):
@@ -232,3 +234,18 @@ def test_bad_input_is_named(change, message):
 def test_a_loop_that_forgets_update_is_told():
     with pytest.raises(esper.EsperError, match=r"Call `update\(\)`"):
         Loop(controller=planting("mlp")).grower.step()
+
+
+def test_a_controller_of_your_own_gets_the_sensors_and_features_of_its_own_step():
+    class Keeper(NoGrowth):
+        def act(self, observation):
+            kept.append(observation)
+            return super().act(observation)
+
+    kept, batch = [], (torch.randn(32, 8), torch.randint(2, (32,)))
+    model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 2))
+    grower = esper.Grower(model, lambda m, b: F.cross_entropy(m(b[0]), b[1]), [batch], steps=4, controller=Keeper())
+    for _ in range(3):
+        grower.step()
+    assert [each.features.base[0, BASE_FEATURES.index("progress")] for each in kept] == [0, 0.25, 0.5, 0.75]
+    assert all(each.features.sites[0, 0, SITE_FEATURES.index("live_units")] > 0 for each in kept)

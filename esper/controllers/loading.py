@@ -6,7 +6,10 @@ from pkgutil import resolve_name
 from esper.common.errors import unknown
 from esper.common.settings import CONF_DIR, read_conf
 from esper.controllers.base import Controller
+from esper.controllers.heuristic import Heuristics
 from esper.controllers.policy_files import load_policy, read_checkpoint
+from esper.controllers.schedule import FixedSchedules
+from esper.controllers.simple import NoGrowth, Random
 from esper.controllers.tamiyo import PolicyController
 from esper.growth.catalog import Catalog
 from esper.growth.sites import Kind, Role
@@ -23,6 +26,10 @@ def _suits_the_policy(catalog: Catalog) -> bool:
     known = read_checkpoint(SHIPPED_POLICY)["esper"]["policy"]["blueprints"]
     offered = {name for name, fits in zip(catalog.names, catalog.fits.any(0), strict=True) if fits}
     return offered <= set(known)
+
+
+def may_read_sensors(controller: Controller) -> bool:
+    return type(controller) not in (NoGrowth, Random, Heuristics, FixedSchedules)  # a subclass may
 
 
 def is_a_policy(controller: object) -> bool:

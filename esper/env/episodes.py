@@ -48,7 +48,7 @@ class Episodes(Course):
         # The losses from which a fall is measured.
         self._reference: dict[Split, Tensor] = {"monitor": report.validation.loss[:, :1]}
         if not setup.task.objective.has_accuracy:  # that fall is then the quality, so it is taken on the same data
-            self._reference = {split: self._reference_on(split) for split in get_args(Split)}
+            self._reference = {split: self._reference_on(split, report) for split in get_args(Split)}
         self.begin(self._measure(report, "monitor"))
         self.history: list[Moment] = []
         self._keep_moment("monitor", rolled_back=~self.last_success)
@@ -96,9 +96,11 @@ class Episodes(Course):
     def deliver(self, env: int) -> nn.Module:
         return self.engine.deliver(self.seeds, env)
 
-    def _reference_on(self, split: Split) -> Tensor:
+    def _reference_on(self, split: Split, entry: Report) -> Tensor:
         known = [self.setup.task.reference_loss(instance, split) for instance in self.instances]
-        return self.engine.evaluate(self.seeds, split).loss[:, :1] if None in known else torch.tensor(known)[:, None]
+        if None not in known:
+            return torch.tensor(known)[:, None]
+        return (entry.validation if split == "monitor" else self.engine.evaluate(self.seeds, split)).loss[:, :1]
 
     def _loss_fall(self, loss: Tensor, split: Split) -> Tensor:
         return percent_fall(self._reference[split if split in self._reference else "monitor"], loss)

@@ -21,7 +21,7 @@ from esper.growth.plan import Plan, PlannedSeed
 from esper.growth.reports import Seeds
 from esper.growth.sensors import SENSORS
 from esper.lifecycle.actions import CHOICES, HEADS, Op
-from esper.lifecycle.masks import legal_actions
+from esper.lifecycle.masks import Masks, legal_actions
 from esper.lifecycle.state import SlotState, Stage
 from esper.lifecycle.transitions import remove, transition
 
@@ -33,6 +33,18 @@ def percent_fall(entry: Tensor, now: Tensor) -> Tensor:
 
 
 class Course:
+    settings: GrowthSettings
+    catalog: Catalog
+    host_parameters: Tensor  # [env]
+    budget: Tensor
+    count: int  # of envs
+    length: int
+    steps: int  # finished
+    state: SlotState
+    masks: Masks
+    ledger: SeedLedger
+    last_op: Tensor
+    last_success: Tensor
     now: Measurement
     losses: Tensor  # [env, step], from before the first step on
     qualities: Tensor  # likewise
@@ -68,6 +80,12 @@ class Course:
     @property
     def added_parameters(self) -> Tensor:
         return (self.seed_parameters * self.state.blended).sum(1)
+
+    def as_of_now(self) -> "Course":
+        """A copy without what a subclass holds. Later steps leave it alone, as they replace tensors and edit none."""
+        copied = object.__new__(Course)
+        vars(copied).update({name: vars(self)[name] for name in Course.__annotations__})
+        return copied
 
     def rent(self, parameters: Tensor) -> Tensor:
         """The points that `parameters`, `[env, ...]`, cost each host."""

@@ -1,6 +1,7 @@
 """All that a controller gets. It holds no model and no data, so no test data can reach a decision through it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Self
 
 from torch import Tensor
@@ -29,15 +30,19 @@ class Observation:
     contribution: Tensor  # [env, slot], in points, as last measured
     rent: Tensor  # [env, slot]: the points that the slot's seed must earn
     noise: Tensor  # [env, head]: uniform numbers that follow from the random seed
-    features: Features
+    _course: Course = field(repr=False)
 
     @property
     def envs(self) -> int:
         return len(self.losses)
 
+    @cached_property
+    def features(self) -> Features:
+        """Worked out on demand, as controllers that follow rules never ask."""
+        return Features.of(self._course)
+
     @classmethod
     def of(cls, course: Course) -> Self:
-        features = Features.of(course)
         return cls(
             step=course.steps,
             steps=course.length,
@@ -45,12 +50,12 @@ class Observation:
             blueprints=tuple(course.catalog.names),
             fits=course.catalog.fits.clone(),
             state=course.state.clone(),
-            masks=features.masks,
+            masks=course.masks.clone(),
             losses=course.losses.clone(),
             qualities=course.qualities.clone(),
             train_loss=course.now.train_loss.clone(),
             contribution=course.ledger.contribution.clone(),
             rent=course.rent(course.seed_parameters),
             noise=course.noise[min(course.steps, course.length - 1)].clone(),
-            features=features,
+            _course=course.as_of_now(),
         )

@@ -12,6 +12,7 @@ from torch import Tensor
 from esper.growth.core import GrowerCore
 from esper.growth.ledger import Measurement
 from esper.growth.reports import Report, Validation
+from esper.growth.sensors import SENSORS
 from esper.user.averaging import size_of
 from esper.user.sensing import sense
 from esper.user.validation import Figures, Validator, inspecting
@@ -24,6 +25,7 @@ class Gauge:
     batch: Any  # for the sensors
     reentrant: bool
     train_batch_size: int
+    always_senses: bool  # else only for the gate on isolated seeds
 
     @contextmanager
     def inspecting(self) -> Iterator[None]:
@@ -38,8 +40,9 @@ class Gauge:
         core, validator, summed = self.core, self.validator, self.core.current.loss_is_summed
         with self.inspecting():
             whole, *muted = validator.measure([partial(core.muting, slot) for slot in (None, *probed)])
-            examples = size_of(self.batch) if summed else 1
-            sensors = sense(core, lambda: validator.loss(core.host, self.batch) / examples, self.reentrant)
+            examples, sensors = size_of(self.batch) if summed else 1, torch.zeros(len(core.slots), len(SENSORS))
+            if self.always_senses or any(not slot.alpha for slot in core.planted):
+                sensors = sense(core, lambda: validator.loss(core.host, self.batch) / examples, self.reentrant)
         if is_entry:
             validator.entry = whole
         without = dict(zip(probed, muted, strict=True))

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from esper.common.errors import EsperError
 from esper.common.randomness import derive_seed, seeded_everywhere
 from esper.controllers.base import ask
-from esper.controllers.loading import controller_named
+from esper.controllers.loading import controller_named, may_read_sensors
 from esper.growth.catalog import Catalog, budget_of, count_parameters
 from esper.growth.core import GrowerCore, State
 from esper.growth.course import Course
@@ -113,7 +113,8 @@ class Grower:
         self._core.current.scaler = self._scaler
         self._core.current.loss_is_summed = self.validator.reduction.count is None
         batch_size = self._client.batch_size or self.validator.batch_size
-        self._gauge = Gauge(self._core, self.validator, self._batch, self.survey.reentrant, batch_size)
+        senses = may_read_sensors(self.controller)
+        self._gauge = Gauge(self._core, self.validator, self._batch, self.survey.reentrant, batch_size, senses)
         self.rows: list[Row] = []  # from before the first step on
         self._records: list[str] = []  # each step's action and measurement, from which all else can be replayed
         self._action: list[int] | None = None  # of the step under way
