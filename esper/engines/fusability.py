@@ -1,27 +1,28 @@
 """Whether the fused engine gives the right answers for a task."""
 
 import math
+from dataclasses import replace
+from itertools import zip_longest
 
 import torch
 from torch import Tensor, nn
 
 from esper.common.randomness import seeded
 from esper.engines.fused import FusedEngine
+from esper.engines.fused_slot import branches_of
 from esper.engines.layouts import stack_inputs
 from esper.engines.packing import ADAM_DEFAULTS
 from esper.engines.stacked_layers import Unfusable
 from esper.engines.stacking import Stacked
 from esper.growth.catalog import Catalog
 from esper.growth.reports import Seeds
-from esper.growth.sites import Kind, Role
+from esper.growth.sites import Kind
 from esper.tasks.base import Task
 from esper.tasks.objectives import Classification
 
 
 def why_unfusable(task: Task, catalog: Catalog) -> str | None:
     """Tries the fused form of the host and of every blueprint against the plain one."""
-    if any(site.role is not Role.FEATURES for site in catalog.sites):
-        return "it has a slot for its input or its width"
     inputs, targets = task.example_batch()
     if not isinstance(task.objective, Classification) or not isinstance(inputs, Tensor) or targets.ndim != 1:
         return "the task is not plain classification"
@@ -38,12 +39,14 @@ def why_unfusable(task: Task, catalog: Catalog) -> str | None:
     try:
         with seeded("fusion check", device=task.device), torch.no_grad():
             _compare([*hosts, hosts[0]], inputs[:8])
-            _try_forks(task, catalog)
             for slot, index in catalog.fits.nonzero().tolist():
                 site, blueprint = catalog.sites[slot], catalog.blueprints[index]
-                subject = f"blueprint {blueprint.name}"
-                body = blueprint.build(site).to(task.device)
-                _compare([body, body], torch.randn(4, *site.shape, device=task.device))
+                branches = branches_of(blueprint.build(site).to(task.device), site)
+                for body, pair in zip_longest(branches, site.pairs):
+                    subject = f"blueprint {blueprint.name}" + (f" at {pair}" if pair else "")
+                    _compare([body, body], torch.randn(4, *(pair or site).shape, device=task.device))
+            subject = "the host"
+            _try_forks(task, catalog)
     except Unfusable as error:
         return f"{subject} cannot be fused, as {error}"
     except (RuntimeError, ValueError, IndexError, AttributeError, AssertionError) as error:
@@ -74,5 +77,9 @@ def _try_forks(task: Task, catalog: Catalog) -> None:
     """Probes add rows in the middle of a forward pass, which a connection that skips the site cannot follow."""
     engine = FusedEngine(task, catalog, torch.float32, cohort_size=2)
     zeros = torch.zeros(2, len(catalog.sites))
-    seeds = Seeds(blueprint=zeros.long() - 1, blend=zeros.long(), alpha=zeros, lr_scale=zeros, probe=zeros == 0)
+    seeds = Seeds(blueprint=zeros.long() - 1, blend=zeros.long(), alpha=zeros, lr_scale=zeros, probe=zeros.bool())
     engine.reset(task.architectures()[:1] * 2, seeds)
+    try:
+        engine.evaluate(replace(seeds, probe=~seeds.probe), "monitor")
+    except RuntimeError:
+        raise Unfusable("a connection skips one of its slots") from None

@@ -1,8 +1,8 @@
 """How the fused engine lays features out.
 
 Stacked features are `[batch, env × width, *positions]`, on which activations, pooling and residual sums already
-treat envs apart. In memory, images are channels-last, which oneDNN and cuDNN want. Anything smaller is batch-last:
-it is too narrow to vectorize along any other axis. Rows are the same numbers as `[env, rest]`, for picking envs.
+treat envs apart. In memory, images are channels-last, which oneDNN and cuDNN want, and the rest is contiguous.
+Rows are the same numbers as `[env, rest]`, for picking envs.
 """
 
 from collections.abc import Sequence
@@ -16,34 +16,29 @@ from torch import Tensor
 def _swap_leading(tensor: Tensor) -> Tensor:
     """`[a, b, width]` to a contiguous `[b, a, width]`."""
     tensor = tensor.contiguous()
-    if (
-        1 in tensor.shape[:2]
-        or tensor.shape[2] * tensor.itemsize % 16
-        or tensor.storage_offset() * tensor.itemsize % 16
-    ):
-        return tensor.transpose(0, 1).contiguous()
-    # Copied as 16-byte numbers, since a copy pays for each run of a few channels.
-    return tensor.view(torch.complex128).transpose(0, 1).contiguous().view(tensor.dtype)
+    aligned = tensor.shape[2] * tensor.itemsize % 16 == tensor.storage_offset() * tensor.itemsize % 16 == 0
+    if tensor.is_cpu and aligned and 1 not in tensor.shape[:2]:
+        # Copied as 16-byte numbers, since a copy pays for each run of an image's channels.
+        return tensor.view(torch.complex128).transpose(0, 1).contiguous().view(tensor.dtype)
+    return tensor.transpose(0, 1).contiguous()
 
 
 def to_rows(features: Tensor, envs: int) -> Tensor:
     if features.ndim == 4:
         return _swap_leading(features.permute(0, 2, 3, 1).reshape(-1, envs, features.shape[1] // envs)).view(envs, -1)
-    return features.movedim(0, -1).reshape(envs, -1)
+    return _swap_leading(features.reshape(len(features), envs, -1)).view(envs, -1)
 
 
 def from_rows(rows: Tensor, batch: int, positions: Sequence[int]) -> Tensor:
     if len(positions) == 2:
         pixels = _swap_leading(rows.view(len(rows), batch * positions[0] * positions[1], -1))
         return pixels.view(batch, *positions, -1).permute(0, 3, 1, 2)
-    return rows.view(-1, *positions, batch).movedim(-1, 0)
+    return _swap_leading(rows.view(len(rows), batch, -1)).view(batch, -1, *positions)
 
 
 def stack_inputs(inputs: Sequence[Tensor], source: Tensor) -> Tensor:
     """Stacked features in which env `e` gets `inputs[source[e]]`."""
-    if len(source) == 1 and inputs[0].ndim == 4:
-        return inputs[0].contiguous(memory_format=torch.channels_last)
-    rows = torch.stack(list(inputs)).movedim(2 if inputs[0].ndim == 4 else 1, -1).flatten(1)
+    rows = torch.cat([to_rows(each, 1) for each in inputs])
     return from_rows(rows.index_select(0, source), len(inputs[0]), inputs[0].shape[2:])
 
 

@@ -28,9 +28,7 @@ class Table:
 
     values: Tensor  # [3, env, column]: weights, and Adam's two moments
     steps: Tensor  # [env, owner]: optimizer steps taken
-
-    def clone(self) -> "Table":
-        return Table(self.values.clone(), self.steps.clone())
+    frozen: Tensor  # [env, column]: weights that do not learn, although their tensor does in other envs
 
 
 class Pack:
@@ -67,6 +65,8 @@ class Pack:
         self._owners = envs * owners
         self._present = self.sum_by_owner(torch.ones(self.learned, device=device))
         self._start = self.values[0, : self.learned].clone()
+        self._frozen = table.frozen.view(-1).index_select(0, self.index[: self.learned])
+        self.values[1, : self.learned].masked_fill_(self._frozen, 0)  # or momentum would still move them
 
         self._cast = self.values[0].to(dtype)
         bound: dict[int, Tensor] = {}
@@ -88,7 +88,8 @@ class Pack:
         if not loss.requires_grad:  # frozen hosts with no seed
             return self._start[:0].clone()
         gradients = torch.autograd.grad(loss, [*self.leaves, *also], materialize_grads=True)[: len(self.leaves)]
-        return torch.cat([self._start[:0], *(gradient.flatten() for gradient in gradients)])
+        flat = torch.cat([self._start[:0], *(gradient.flatten() for gradient in gradients)])
+        return flat.masked_fill_(self._frozen, 0)
 
     def update(self, gradient: Tensor, norms: Tensor, clip: Tensor, lr: Tensor) -> None:
         """One step of Adam. `norms`, `clip` and `lr` broadcast to `[env, owner]`."""

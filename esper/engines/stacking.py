@@ -8,7 +8,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from esper.engines.stacked_layers import STACKED_FORMS, BatchNorm, Conv1d, MaxPool2d, StackedLayer, Unfusable
+from esper.engines.stacked_layers import STACKED_FORMS, BatchNorm, MaxPool2d, StackedLayer, Unfusable
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Stacked:
                 self._replace(path, layer)
             elif [*layer.parameters(recurse=False), *layer.buffers(recurse=False)]:
                 raise Unfusable(f"{type(layer).__name__} has no fused form")
-        _streamline(self.module, sites)
+        _pool_before_relu(self.module, sites)
 
     def _replace(self, path: str, layer: nn.Module) -> None:
         stacked: StackedLayer = STACKED_FORMS[type(layer)](layer)
@@ -78,17 +78,17 @@ class Stacked:
         ]
 
     def flatten(self, module: nn.Module) -> tuple[Tensor, Tensor]:
-        """A module's vector, and which of its entries are the module's own.
+        """A module's vector, and which of its entries are padding.
 
         A kernel narrower than the template's sits in the middle of zeros, which is the same convolution.
         """
         state = module.state_dict()
         values = torch.zeros(self.size, device=next(iter(state.values())).device if state else None)
-        own = torch.zeros_like(values)
+        padding = torch.ones_like(values, dtype=torch.bool)
         for part in self.parts:
             _window(values, part, state[part.name].shape).copy_(state[part.name])
-            _window(own, part, state[part.name].shape).fill_(1)
-        return values, own
+            _window(padding, part, state[part.name].shape).fill_(False)
+        return values, padding
 
     def unflatten(self, values: Tensor, module: nn.Module) -> None:
         state = module.state_dict()
@@ -96,8 +96,8 @@ class Stacked:
             state[part.name].copy_(_window(values, part, state[part.name].shape))
 
 
-def _streamline(module: nn.Module, sites: Sequence[str]) -> None:
-    """Rewrite neighbours in a Sequential into faster equivalents, unless a site lies between them."""
+def _pool_before_relu(module: nn.Module, sites: Sequence[str]) -> None:
+    """The two commute, and the ReLU's work shrinks. Neighbours in a Sequential are swapped unless one is a site."""
     for path, layers in list(module.named_modules()):
         # `named_children` skips a layer that is listed twice, which would make strangers look like neighbours.
         if type(layers) is not nn.Sequential or len(names := [n for n, _ in layers.named_children()]) != len(layers):
@@ -106,12 +106,9 @@ def _streamline(module: nn.Module, sites: Sequence[str]) -> None:
             one, other = layers.get_submodule(first), layers.get_submodule(second)
             if not {f"{path}.{name}".lstrip(".") for name in (first, second)}.isdisjoint(sites):
                 continue
-            if type(one) is nn.ReLU and isinstance(other, MaxPool2d):  # they commute, and the ReLU's work shrinks
+            if type(one) is nn.ReLU and isinstance(other, MaxPool2d):
                 layers.set_submodule(first, other)
                 layers.set_submodule(second, one)
-            elif isinstance(one, Conv1d) and type(other) is nn.LeakyReLU and other.inplace and other.negative_slope > 0:
-                one.slope = other.negative_slope
-                layers.set_submodule(second, nn.Identity())
 
 
 def _window(values: Tensor, part: Part, shape: Sequence[int]) -> Tensor:
