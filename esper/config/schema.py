@@ -59,7 +59,7 @@ class EnvConfig(SeedRules):
     batches_per_step: PositiveInt | None
     batch_size: Annotated[int, Field(ge=2)]
     validation_examples: PositiveInt | None
-    engine: Literal["auto", "fused", "loop"]
+    engine: Literal["auto", "compiled", "fused", "loop"]
     workers: PositiveInt | Literal["auto"]
     precision: Literal["auto", "float32", "bfloat16"]
     device: str

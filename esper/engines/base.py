@@ -1,4 +1,4 @@
-"""The protocol that the env drives, and the bookkeeping that both engines share."""
+"""The protocol that the env drives, and the bookkeeping that the engines share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,6 +24,13 @@ def minibatches(batches: Iterable[T], learn: bool) -> Iterator[tuple[T, bool]]:
         yield batch, following is None
 
 
+def validation_of(seeds: Seeds, totals: Tensor, examples: Tensor) -> Validation:
+    totals = totals.cpu()
+    means = totals[..., :2] / totals[..., 2:]
+    means[:, 1:] = torch.where(seeds.probe[..., None], means[:, 1:], means[:, :1])
+    return Validation(loss=means[..., 0], accuracy=100 * means[..., 1], examples=examples)
+
+
 class Engine(Protocol):
     def reset(self, instances: Sequence[Instance], seeds: Seeds) -> Report:
         """Build one host for each instance, and measure it untrained."""
@@ -43,11 +50,11 @@ class Engine(Protocol):
     def close(self) -> None: ...
 
 
-class LocalEngine(ABC):
+class BaseEngine(ABC):
     """An engine that works in the calling process."""
 
-    def __init__(self, task: Task, catalog: Catalog, dtype: torch.dtype) -> None:
-        self.task, self.catalog, self.dtype = task, catalog, dtype
+    def __init__(self, task: Task, catalog: Catalog) -> None:
+        self.task, self.catalog = task, catalog
         self.config, self.device = task.config.env, task.device
         self.instances: list[Instance] = []
 
@@ -69,11 +76,7 @@ class LocalEngine(ABC):
 
     def evaluate(self, seeds: Seeds, split: Split) -> Validation:
         with torch.no_grad():
-            totals, examples = self._evaluate(seeds, split)
-        totals = totals.cpu()
-        means = totals[..., :2] / totals[..., 2:]
-        means[:, 1:] = torch.where(seeds.probe[..., None], means[:, 1:], means[:, :1])
-        return Validation(loss=means[..., 0], accuracy=100 * means[..., 1], examples=examples)
+            return validation_of(seeds, *self._evaluate(seeds, split))
 
     def deliver(self, seeds: Seeds, env: int) -> nn.Module:
         host = self._copy_host(env).eval()
@@ -85,10 +88,9 @@ class LocalEngine(ABC):
     def close(self) -> None:
         self.instances = []
 
+    @abstractmethod
     def _report(self, seeds: Seeds, step: int, split: Split, learn: bool) -> Report:
-        with torch.enable_grad():  # callers that only act, such as a policy, run without
-            training = self._train(seeds, step, learn).to("cpu")
-        return Report(training, self.evaluate(seeds, split))
+        """Train and validate. Unless `learn`, run one minibatch for its measurements and change nothing."""
 
     @abstractmethod
     def _build_hosts(self) -> None: ...
@@ -96,10 +98,6 @@ class LocalEngine(ABC):
     @abstractmethod
     def _match(self, seeds: Seeds) -> None:
         """Plant new seeds, each with a fresh optimizer, and remove those that are gone."""
-
-    @abstractmethod
-    def _train(self, seeds: Seeds, step: int, learn: bool) -> Training:
-        """Unless `learn`, run one minibatch for its measurements and change nothing."""
 
     @abstractmethod
     def _evaluate(self, seeds: Seeds, split: Split) -> tuple[Tensor, Tensor]:
@@ -116,3 +114,19 @@ class LocalEngine(ABC):
 
     @abstractmethod
     def _copy_seed(self, seeds: Seeds, env: int, slot: int) -> Seed: ...
+
+
+class LocalEngine(BaseEngine):
+    """One that works through torch."""
+
+    def __init__(self, task: Task, catalog: Catalog, dtype: torch.dtype) -> None:
+        super().__init__(task, catalog)
+        self.dtype = dtype
+
+    def _report(self, seeds: Seeds, step: int, split: Split, learn: bool) -> Report:
+        with torch.enable_grad():  # callers that only act, such as a policy, run without
+            training = self._train(seeds, step, learn).to("cpu")
+        return Report(training, self.evaluate(seeds, split))
+
+    @abstractmethod
+    def _train(self, seeds: Seeds, step: int, learn: bool) -> Training: ...

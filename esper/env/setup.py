@@ -6,7 +6,7 @@ import torch
 
 from esper.common.randomness import seeded
 from esper.config.schema import GrowthConfig
-from esper.engines.choice import build_engine, choose_engine
+from esper.engines.choice import choose_engine, usable_cores
 from esper.env.memory import check_memory
 from esper.env.rewards import load_reward
 from esper.growth.catalog import Catalog, budget_of, count_flops, count_parameters
@@ -32,6 +32,7 @@ class Setup:
 
         self.catalog = Catalog(self.sites, config.actions.blueprints, int(self.budget.max()))
         check_memory(config, self.catalog, int(self.host_parameters.max()))
-        self.choice = choose_engine(task, self.catalog)
-        log.info("Slots at %s; %s.", ", ".join(site.name for site in self.sites), self.choice)
-        self.engine = build_engine(task, self.catalog, self.choice)
+        self.choice = choose_engine(task, [self.catalog] * len(hosts), float(self.host_flops.max()))
+        log.info("Slots at %s; %s. %s", ", ".join(site.name for site in self.sites), self.choice, self.choice.why)
+        torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
+        self.engine = self.choice.build()

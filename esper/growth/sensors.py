@@ -1,8 +1,8 @@
 """Measurements of the host at a site, taken on the last minibatch of a step."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -12,20 +12,55 @@ _MAX_ELEMENTS = 16_384  # for each env: enough for a steady reading, however lar
 _ALL = (1, 2, 3)
 
 
-@dataclass
-class Reading:
-    """Tensors are `[env, width, position, example]`."""
+class Moments(NamedTuple):
+    """The sums behind the sensors. Each is a mean over a site's entries, unless it says otherwise."""
 
-    features: Tensor
-    gradient: Tensor  # of one example's loss, after the slot
-    gradient_before: Tensor  # the same, before the slot
-    change: Tensor  # the seed's, at alpha 1; zero without a seed
-    penalty: float
+    power: Tensor  # of the features
+    spread: Tensor  # their power around each entry's mean over the examples
+    between: Tensor  # that of those means around each channel's
+    neighbours: Tensor  # the product of centred features at neighbouring positions
+    live_units: Tensor  # the share of channels that are ever positive
+    trace: Tensor  # of the channels' covariance, unscaled
+    squared_covariance: Tensor  # summed over its entries
+    highest_rank: Tensor  # that it could have
+    gradient_power: Tensor
+    gradient_neighbours: Tensor
+    coverage: Tensor  # the share of positions that get a gradient
+    leak_power: Tensor  # of what the slot adds to the gradient
+    seed_loss: Tensor  # gradient · change + penalty × change², which an isolated seed minimizes
 
-    def __post_init__(self) -> None:
-        self.means = self.features.mean(3, keepdim=True)
-        self.centred = self.features - self.means
-        self.spread, self.gradient_power = _power(self.centred), _power(self.gradient)
+    @classmethod
+    def of(cls, features: Tensor, gradient: Tensor, gradient_before: Tensor, change: Tensor, penalty: float) -> Self:
+        """Tensors are `[env, width, position, example]`.
+
+        The gradients are of one example's loss, after and before the slot. `change` is the seed's at alpha 1.
+        """
+        means = features.mean(3, keepdim=True)
+        centred = features - means
+        channels = centred.flatten(2)
+        short_side = channels if channels.shape[1] <= channels.shape[2] else channels.mT
+        covariance = short_side @ short_side.mT
+        return cls(
+            power=_power(features),
+            spread=_power(centred),
+            between=_power(means - means.mean(2, keepdim=True)),
+            neighbours=_with_neighbours(centred),
+            live_units=(features.amax((2, 3)) > 0).float().mean(1),
+            trace=covariance.diagonal(dim1=1, dim2=2).sum(-1),
+            squared_covariance=covariance.square().sum((1, 2)),
+            highest_rank=features.new_full((len(features),), covariance.shape[1]),
+            gradient_power=_power(gradient),
+            gradient_neighbours=_with_neighbours(gradient),
+            coverage=(gradient.abs().amax(3).amax(1) > 0).float().mean(1),
+            leak_power=_power(gradient_before - gradient),
+            seed_loss=_dot(gradient.add(change, alpha=penalty), change),
+        )
+
+    def sensors(self, penalty: float) -> Tensor:
+        """`[..., sensor]`."""
+        powers = ("power", "spread", "between", "squared_covariance", "gradient_power", "leak_power")
+        above_zero = self._replace(**{name: getattr(self, name) + _TINY for name in powers})
+        return torch.stack([sensor(above_zero, penalty) for sensor in SENSORS.values()], -1).nan_to_num(0, 0, 0)
 
 
 def _dot(left: Tensor, right: Tensor) -> Tensor:
@@ -33,44 +68,29 @@ def _dot(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _power(values: Tensor) -> Tensor:
-    return _dot(values, values) + _TINY
-
-
-def _effective_rank(reading: Reading) -> Tensor:
-    channels = reading.centred.flatten(2)
-    short_side = channels if channels.shape[1] <= channels.shape[2] else channels.mT
-    covariance = short_side @ short_side.mT
-    trace = covariance.diagonal(dim1=1, dim2=2).sum(-1)
-    return trace.square() / (covariance.square().sum((1, 2)) + _TINY) / covariance.shape[1]
+    return _dot(values, values)
 
 
 def _with_neighbours(values: Tensor) -> Tensor:
     return _dot(values[:, :, 1:], values[:, :, :-1])
 
 
-def _position_dependence(reading: Reading) -> Tensor:
-    between = _power(reading.means - reading.means.mean(2, keepdim=True))
-    return between / (between + reading.spread)
+def _seed_fit(moments: Moments, penalty: float) -> Tensor:
+    """The share that the seed has reached of the best possible fall in its loss."""
+    return (-4 * penalty * moments.seed_loss / moments.gradient_power).nan_to_num(-10).clamp(min=-10)
 
 
-def _seed_fit(reading: Reading) -> Tensor:
-    # An isolated seed minimizes gradient · change + penalty × change². This is the share of the best
-    # possible fall in that loss which it has reached.
-    loss = _dot(reading.gradient.add(reading.change, alpha=reading.penalty), reading.change)
-    return (-4 * reading.penalty * loss / reading.gradient_power).nan_to_num(-10).clamp(min=-10)
-
-
-SENSORS: dict[str, Callable[[Reading], Tensor]] = {
-    "gradient_size": lambda r: r.gradient_power.log10() / 2,
-    "activation_size": lambda r: _power(r.features).log10() / 2,
-    "live_units": lambda r: (r.features.amax((2, 3)) > 0).float().mean(1),
-    "gradient_coverage": lambda r: (r.gradient.abs().amax(3).amax(1) > 0).float().mean(1),
-    "effective_rank": _effective_rank,
-    "neighbour_correlation": lambda r: _with_neighbours(r.centred) / r.spread,
-    "gradient_neighbour_correlation": lambda r: _with_neighbours(r.gradient) / r.gradient_power,
-    "position_dependence": _position_dependence,
+SENSORS: dict[str, Callable[[Moments, float], Tensor]] = {
+    "gradient_size": lambda m, _: m.gradient_power.log10() / 2,
+    "activation_size": lambda m, _: m.power.log10() / 2,
+    "live_units": lambda m, _: m.live_units,
+    "gradient_coverage": lambda m, _: m.coverage,
+    "effective_rank": lambda m, _: m.trace.square() / m.squared_covariance / m.highest_rank,
+    "neighbour_correlation": lambda m, _: m.neighbours / m.spread,
+    "gradient_neighbour_correlation": lambda m, _: m.gradient_neighbours / m.gradient_power,
+    "position_dependence": lambda m, _: m.between / (m.between + m.spread),
     "seed_fit": _seed_fit,
-    "gradient_leak": lambda r: (_power(r.gradient_before - r.gradient) / r.gradient_power).sqrt().log1p(),
+    "gradient_leak": lambda m, _: (m.leak_power / m.gradient_power).sqrt().log1p(),
 }
 
 
@@ -114,5 +134,4 @@ class Tap:
             return torch.zeros(1, len(SENSORS))
         zeros = torch.zeros_like(kept["features"])  # no seed here, or no path from here to the loss
         after, before = (kept.get(name, zeros) * self._batch_size for name in ("gradient", "gradient_before"))
-        reading = Reading(kept["features"], after, before, kept.get("change", zeros), penalty)
-        return torch.stack([sensor(reading) for sensor in SENSORS.values()], 1).nan_to_num(0, 0, 0)
+        return Moments.of(kept["features"], after, before, kept.get("change", zeros), penalty).sensors(penalty)

@@ -103,6 +103,10 @@ def widening(site: Site, share: float) -> nn.ModuleList:
     return nn.ModuleList(NewUnits(pair, max(round(ratio * pair.first.outputs), 2)) for pair in site.pairs)
 
 
+def is_hidden(name: str) -> bool:
+    """Of a widening's parameters: all but those of its output layers."""
+    return ".second." not in name
+
+
 def hidden_weights(branches: nn.Module) -> list[nn.Parameter]:
-    """All of a widening's but those of its output layers."""
-    return [weight for name, weight in branches.named_parameters() if ".second." not in name]
+    return [weight for name, weight in branches.named_parameters() if is_hidden(name)]

@@ -5,6 +5,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib import import_module
 from typing import Any, Literal, Protocol
 
@@ -178,11 +179,12 @@ class IndexedTask(Task):
     @abstractmethod
     def splits(self, instance: Instance) -> Splits: ...
 
-    def full_pass(self) -> int:
+    @cached_property
+    def _full_pass(self) -> int:
         return len(self.splits(self.architectures()[0]).train)
 
     def batches_per_step(self) -> int:
-        return self.config.env.batches_per_step or math.ceil(self.full_pass() / self.config.env.batch_size)
+        return self.config.env.batches_per_step or math.ceil(self._full_pass / self.config.env.batch_size)
 
     def reference_loss(self, instance: Instance, split: Split) -> float | None:
         if not isinstance(self.objective, Regression):
@@ -191,16 +193,23 @@ class IndexedTask(Task):
         targets = torch.cat([batch[1] for batch in self.eval_batches(instance, split)])
         return targets.double().var(0, correction=0).mean().item()
 
-    def train_batches(self, instance: Instance, step: int) -> Iterator[Batch]:
-        train, size = self.splits(instance).train, min(self.config.env.batch_size, self.full_pass())
-        indices = step_indices(instance.seed, step, len(train), self.batches_per_step(), size)
-        return map(train.take, indices.to(self.device))
+    def train_rows(self, instance: Instance, step: int) -> tuple[Examples, Tensor]:
+        """The training examples, and a step's `[batch, example]` indices into them."""
+        train, size = self.splits(instance).train, min(self.config.env.batch_size, self._full_pass)
+        return train, step_indices(instance.seed, step, len(train), self.batches_per_step(), size).to(self.device)
 
-    def eval_batches(self, instance: Instance, split: Split) -> Iterator[Batch]:
+    def eval_rows(self, instance: Instance, split: Split) -> tuple[Examples, Tensor]:
         splits = self.splits(instance)
         examples = splits.test if split == "test" else splits.validation
         limit = self.config.env.validation_examples if split == "monitor" else None
-        indices = torch.arange(len(examples), device=self.device)[:limit]
+        return examples, torch.arange(len(examples), device=self.device)[:limit]
+
+    def train_batches(self, instance: Instance, step: int) -> Iterator[Batch]:
+        train, indices = self.train_rows(instance, step)
+        return map(train.take, indices)
+
+    def eval_batches(self, instance: Instance, split: Split) -> Iterator[Batch]:
+        examples, indices = self.eval_rows(instance, split)
         return map(examples.take, indices.split(self.eval_batch_size or self.config.env.batch_size))
 
 

@@ -1,0 +1,45 @@
+"""Before the kernels stand in for a module, they must give its loss and its gradients on a real batch."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from esper.compiled.design import Design, Held
+from esper.compiled.host import CompiledHost, Examples, Readings, run_jobs
+from esper.compiled.ops import Unsupported
+from esper.compiled.weights import Weights
+from esper.growth.hosts import copy_of
+from esper.lifecycle.actions import CHOICES
+
+
+def lower_every_seed(design: Design) -> None:
+    """So that no seed turns out to be unsupported once training is under way."""
+    for slot, blueprint in design.catalog.fits.nonzero().tolist():
+        held = [None] * slot + [Held(blueprint, CHOICES["blend"].index("add"), True)]
+        for trains in (True, False):
+            design.plan((*held, *[None] * (len(design.catalog.sites) - len(held))), trains, 2 * trains)
+
+
+def check_host(design: Design, host: nn.Module, batch: tuple[Tensor, Tensor], loss: Callable[..., Tensor]) -> None:
+    """`loss` takes a host and a batch. This catches what a trace cannot see, such as Python's own arithmetic."""
+    host, examples = copy_of(host), Examples.of(*batch)
+    compiled, readings = CompiledHost(design, Weights(design.layout, host), None), Readings(1, len(design.catalog.sites), 1)
+    no_probes = [False] * len(design.catalog.sites)
+    run_jobs([compiled.training_job(examples, None, readings, 0), compiled.validation_job(examples, no_probes, readings, 0)])
+    modes = [(module, module.training) for module in host.modules()]
+    with torch.no_grad():
+        in_eval = loss(host.eval(), (batch[0].clone(), batch[1])).item()
+    for module, mode in modes:
+        module.training = mode
+    with torch.enable_grad():
+        in_training = loss(host, (batch[0].clone(), batch[1]))
+        if in_training.requires_grad:
+            host.zero_grad()
+            in_training.backward()
+    norm = math.hypot(*(weight.grad.norm().item() for weight in host.parameters() if weight.grad is not None))
+    ours = [*readings.minibatches[0, 0, :2], readings.totals[0, 0, 0] / len(batch[0])]
+    if not np.allclose(ours, [in_training.item(), norm, in_eval], rtol=2e-3, atol=1e-5):
+        raise Unsupported("the host's compiled form gives another loss or gradient than the host itself")

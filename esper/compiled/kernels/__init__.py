@@ -1,0 +1,1 @@
+"""The Numba source of the kernels. It is imported only to fill the cache."""

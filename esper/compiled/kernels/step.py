@@ -1,0 +1,206 @@
+"""The interpreter: it runs a program's ops forward and backward, over a step's minibatches or the validation data.
+
+The scratch memory holds, in rows: the lanes' numbers; which lanes are used, for each tile; the values of each tile;
+their gradients; a flag for each row of a tile; and the sensors' stores.
+"""
+
+import math
+
+import numpy as np
+
+from esper.compiled.format import ABSENT, JOB, LANES, MOMENTS, OP, OWNER, SENSOR, Kind, Tapped, Wanted
+from esper.compiled.kernels.adam import update
+from esper.compiled.kernels.elementwise import elementwise, elementwise_backward, rectify, rectify_backward, release
+from esper.compiled.kernels.losses import judge
+from esper.compiled.kernels.norms import batch_norm, batch_norm_backward, standardize, standardize_backward
+from esper.compiled.kernels.pools import pool, pool_backward
+from esper.compiled.kernels.products import product, product_to_input, product_to_weights
+from esper.compiled.kernels.taps import keep, read, tiles_for
+from esper.compiled.kernels.vectors import (
+    Pointer,
+    Record,
+    doubles_at,
+    flags_at,
+    floats_at,
+    indices_at,
+    inlined,
+    kernel,
+    reader_of,
+    row_of,
+    rows_at,
+    where,
+)
+
+_job_at, _op_at, _owner_at, _sensor_at = map(reader_of, (JOB, OP, OWNER, SENSOR))
+
+
+@inlined
+def _memory(job: Record) -> tuple[Pointer, Pointer, Pointer, Pointer]:
+    used = rows_at(job.scratch) + 1
+    values = used + job.tiles
+    return used, values, values + job.tiles * job.rows, flags_at(values + 2 * job.tiles * job.rows)
+
+
+@kernel
+def _load(job: Record, indices: Pointer, examples: int) -> None:
+    """Spare lanes repeat the last example, so that they hold nothing worse than the others."""
+    used, values, _, _ = _memory(job)
+    features, targets = job.input.rows, job.target.rows
+    for tile in range(tiles_for(examples)):
+        used[tile] = where(rows_at(job.scratch)[0] < examples - tile * LANES, 1, 0)
+        for lane in range(LANES):
+            example = indices[min(tile * LANES + lane, examples - 1)]
+            source, to = floats_at(job.inputs) + example * features, values + (tile * job.rows + job.input.value + 1)
+            for feature in range(features):
+                floats_at(to + feature)[lane] = source[feature]
+            source, to = floats_at(job.targets) + example * targets, values + (tile * job.rows + job.target.value + 1)
+            for target in range(targets):
+                floats_at(to + target)[lane] = source[target]
+
+
+@kernel
+def _forward(job: Record, tiles: int, start: int, muted: int) -> None:
+    used, values, _, _ = _memory(job)
+    for number in range(start, job.op_count):
+        op = _op_at(job.ops, number)
+        kind, owner = op.kind, _owner_at(job.owners, op.owner)
+        if kind > Kind.BLEND or (op.owner == muted and kind != Kind.BLEND):
+            continue
+        state = floats_at(owner.state)
+        if kind == Kind.BATCH_NORM:
+            batch_norm(op, values, tiles, job.rows, used, state, job.learns != 0)
+        for tile in range(tiles):
+            own = values + tile * job.rows
+            if kind == Kind.PRODUCT:
+                product(op, own, state)
+            elif kind == Kind.SUM or kind == Kind.MAX:
+                pool(op, own)
+            elif kind == Kind.STANDARDIZE:
+                standardize(op, own)
+            elif kind != Kind.BATCH_NORM:
+                elementwise(
+                    op, own, state, np.float32(owner.alpha * (op.owner != muted)) if kind == Kind.BLEND else op.p
+                )
+            if op.slope != 1 and kind != Kind.PRODUCT:  # which does so while it has the sums at hand
+                rectify(op, own)
+
+
+@kernel
+def _claim(job: Record, operand: Record, tiles: int, needed: int) -> bool:
+    """Whether the operand gets a gradient. The first op to add to one clears it."""
+    _, _, gradients, is_begun = _memory(job)
+    if operand.wanted >= needed and not is_begun[operand.gradient]:
+        is_begun[operand.gradient] = 1
+        for tile in range(tiles):
+            own = gradients + (tile * job.rows + operand.gradient)
+            for row in range(operand.rows + 1):
+                own[row] = row_of(0)
+    return bool(operand.wanted >= needed)
+
+
+@kernel
+def _backward(job: Record, tiles: int, first_tile: int, needed: int) -> None:
+    used, values, gradients, is_begun = _memory(job)
+    for number in range(job.op_count - 1, -1, -1):
+        op = _op_at(job.ops, number)
+        kind, owner = op.kind, _owner_at(job.owners, op.owner)
+        if kind == Kind.TAP:
+            of_gradient = op.variant >= Tapped.GRADIENT
+            if needed == Wanted.FOR_SENSORS and (is_begun[op.a.gradient] or not of_gradient):
+                source, sensor = gradients + op.a.gradient if of_gradient else values + op.a.value, op.owner - 1
+                for tile in range(tiles):
+                    factor, own = job.size if of_gradient else 1, source + tile * job.rows
+                    keep(op, _sensor_at(job.sensors, sensor), rows_at(job.scratch), first_tile + tile, own, factor)
+            continue
+        if not is_begun[op.out.gradient]:
+            continue
+        to_a, to_b = _claim(job, op.a, tiles, needed), _claim(job, op.b, tiles, needed)
+        if not (to_a or to_b or op.learns):
+            continue
+        state = floats_at(owner.state)
+        to_state = state + 3 * owner.size
+        for tile in range(tiles):
+            own, to_own = values + tile * job.rows, gradients + tile * job.rows
+            if op.slope != 1:
+                rectify_backward(op, own, to_own)
+            if kind == Kind.PRODUCT:
+                if to_a:
+                    product_to_input(op, to_own, state)
+            elif kind == Kind.SUM or kind == Kind.MAX:
+                pool_backward(op, own, to_own)
+            elif kind == Kind.STANDARDIZE:
+                standardize_backward(op, own, to_own)
+            elif kind == Kind.RELEASE:
+                release(op, own, to_own, used[tile] * (job.penalty / job.size))
+            elif kind != Kind.BATCH_NORM:
+                elementwise_backward(op, own, to_own, to_state, owner.alpha if kind == Kind.BLEND else op.p, to_a, to_b)
+        if kind == Kind.PRODUCT and op.learns:
+            product_to_weights(op, values, gradients, tiles, job.rows, to_state)
+        elif kind == Kind.BATCH_NORM:
+            batch_norm_backward(op, values, gradients, tiles, job.rows, used, to_state, to_a)
+
+
+@inlined
+def _run_minibatch(job: Record, indices: Pointer, needed: int) -> float:
+    """Returns the mean loss. In validation, which takes all its examples as one batch, it adds to the results."""
+    used, values, gradients, is_begun = _memory(job)
+    summed, results = 0.0, doubles_at(job.results)
+    for piece in range((tiles_for(job.size) + job.tiles - 1) // job.tiles):
+        start = piece * job.tiles * LANES
+        examples = min(job.size - start, job.tiles * LANES)
+        tiles, muted, first_op = tiles_for(examples), ABSENT, 0
+        _load(job, indices + start, examples)
+        for row in range(job.rows * job.trains):
+            is_begun[row] = 0
+        weight = 1 / job.size if job.trains and _claim(job, job.output, tiles, needed) else 0.0
+        while first_op != ABSENT:
+            _forward(job, tiles, first_op, muted)
+            for tile in range(tiles):
+                loss, hits = judge(job, values + tile * job.rows, gradients + tile * job.rows, used[tile], weight)
+                summed += loss
+                if not job.trains:
+                    results[2 * max(muted, 0)] += loss
+                    results[2 * max(muted, 0) + 1] += hits
+            # The latest probe comes first, so that each finds all that lies before its seed as it was.
+            limit, first_op = job.op_count if muted == ABSENT else first_op, ABSENT
+            for number in range(1, job.owner_count * (1 - job.trains)):
+                probe = _owner_at(job.owners, number).probe
+                if probe > first_op and probe < limit:
+                    muted, first_op = number, probe
+        if job.trains:
+            _backward(job, tiles, start // LANES, needed)
+    return summed / job.size
+
+
+@inlined
+def _prepare(job: Record) -> None:
+    """The scratch memory is left over from another program."""
+    scratch, (_, values, _, _) = rows_at(job.scratch), _memory(job)
+    for lane in range(LANES):
+        floats_at(scratch)[lane] = lane
+    for tile in range(job.tiles):
+        values[tile * job.rows + job.input.value] = row_of(0)
+        for number in range(job.op_count):
+            values[tile * job.rows + _op_at(job.ops, number).out.value] = row_of(0)
+    for slot in range(job.sensor_count * job.taps):
+        sensor = _sensor_at(job.sensors, slot)
+        for row in range(4 * tiles_for(sensor.examples) * sensor.width * sensor.positions):
+            scratch[sensor.store + row] = row_of(0)
+
+
+def run(jobs: int, count: int) -> None:
+    """The entry point. `jobs` is the address of an array of JOB."""
+    for number in range(count):
+        job = _job_at(jobs, number)
+        _prepare(job)
+        for batch in range(job.batches):
+            needed = Wanted.FOR_SENSORS.value if job.taps and batch == job.batches - 1 else Wanted.ALWAYS.value
+            loss = _run_minibatch(job, indices_at(job.indices) + batch * job.size, needed)
+            if job.trains:
+                results = floats_at(job.results) + (job.first + batch) * (1 + job.owner_count)
+                results[0], learns = loss, job.learns != 0 and math.isfinite(loss)
+                for owner in range(job.owner_count):
+                    results[1 + owner] = update(_owner_at(job.owners, owner), job.first + batch, learns, owner > 0)
+        for slot in range(job.sensor_count * job.taps):
+            moments = floats_at(job.moments) + slot * MOMENTS
+            read(_sensor_at(job.sensors, slot), rows_at(job.scratch), job.penalty, moments)

@@ -1,0 +1,140 @@
+"""A module's weights and Adam's state for them, in the flat form that the kernels update."""
+
+import copy
+import math
+from collections.abc import Iterator
+from functools import cache
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from esper.compiled.format import ADAM, LANES, SEGMENT
+from esper.compiled.ops import Unsupported
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def float_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """The parameters come first."""
+    buffers = ((name, buffer) for name, buffer in module.named_buffers() if buffer.is_floating_point())
+    return chain(module.named_parameters(), buffers)
+
+
+class Layout:
+    """Where each tensor lies. Every one starts a row."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.places: dict[str, slice] = {}
+        self.size = self.parameters_end = 0
+        segments = []
+        for name, tensor in float_tensors(module):
+            if tensor.dtype != torch.float32 or not tensor.is_cpu or type(tensor) not in (Tensor, nn.Parameter):
+                raise Unsupported(f"{name} is not a plain float32 tensor on the CPU")
+            start, self.size = self.size, self.size + -(-tensor.numel() // LANES) * LANES
+            self.places[name] = slice(start, start + tensor.numel())
+            if isinstance(tensor, nn.Parameter):
+                segments.append((start, self.size - start, 0, tensor.requires_grad, 0))
+                self.parameters_end = self.size
+        self.segments = np.array(segments, SEGMENT)
+        self.parameter_names = list(self.places)[: len(segments)]
+        self.trainable_count = sum(weight.numel() for weight in module.parameters() if weight.requires_grad)
+
+
+class Weights:
+    """Of a host or a seed."""
+
+    def __init__(self, layout: Layout, module: nn.Module) -> None:
+        self.layout, self.segments = layout, layout.segments.copy()
+        self.state = torch.zeros(4, layout.size).numpy()  # torch aligns it, as the kernels need
+        self.read(module)
+
+    def copy(self) -> "Weights":
+        other = copy.copy(self)
+        other.state = torch.from_numpy(self.state).clone().numpy()
+        other.segments, other.counts = self.segments.copy(), self.counts.copy()
+        return other
+
+    @property
+    def addresses(self) -> tuple[int, ...]:
+        """The start of an OWNER record."""
+        return self.state.ctypes.data, self.layout.size, self.segments.ctypes.data, len(self.segments)
+
+    def distance(self, other: "Weights") -> float:
+        """The root mean square difference of the trainable parameters."""
+        end = self.layout.parameters_end
+        with np.errstate(all="ignore"):  # a seed may have exploded
+            return math.sqrt(np.square(self.state[0, :end] - other.state[0, :end]).sum() / self.layout.trainable_count)
+
+    def forget_moments(self) -> None:
+        self.state[1:3], self.segments["steps"] = 0, 0
+
+    def read(self, module: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> None:
+        for name, tensor in float_tensors(module):
+            self.state[0, self.layout.places[name]] = tensor.detach().numpy().reshape(-1)
+        self.counts = {name: int(buffer) for name, buffer in module.named_buffers() if is_counter(name)}
+        if optimizer is None:
+            return
+        self.forget_moments()
+        groups = {
+            id(weight): number for number, group in enumerate(optimizer.param_groups) for weight in group["params"]
+        }
+        for segment, (name, weight) in zip(self.segments, module.named_parameters(), strict=True):
+            segment["group"] = groups.get(id(weight), 0)
+            if kept := optimizer.state.get(weight):
+                segment["steps"] = int(kept["step"])
+                for row, moment in enumerate(_MOMENTS, 1):
+                    self.state[row, self.layout.places[name]] = kept[moment].numpy().reshape(-1)
+
+    def write(self, module: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> None:
+        def stored(row: int, name: str, like: Tensor) -> Tensor:
+            return torch.from_numpy(self.state[row, self.layout.places[name]].reshape(like.shape))
+
+        with torch.no_grad():
+            for name, tensor in float_tensors(module):
+                tensor.copy_(stored(0, name, tensor))
+            for name, count in self.counts.items():
+                module.get_buffer(name).fill_(count)
+            for steps, (name, weight) in zip(self.segments["steps"].tolist(), module.named_parameters(), strict=True):
+                if optimizer is not None and steps:
+                    optimizer.state[weight] = {"step": torch.tensor(float(steps))} | {
+                        moment: torch.empty_like(weight).copy_(stored(row, name, weight))
+                        for row, moment in enumerate(_MOMENTS, 1)
+                    }
+
+
+def is_counter(name: str) -> bool:
+    return name.endswith("num_batches_tracked")
+
+
+def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
+        raise Unsupported(f"the optimizer is {type(optimizer).__name__}, not Adam or AdamW")
+    for option in ("amsgrad", "maximize"):
+        if any(group[option] for group in optimizer.param_groups):
+            raise Unsupported(f"the optimizer has {option} set")
+
+
+def seed_group(lr: float) -> dict[str, Any]:
+    """The parameter group that `growth.slot.Slot` gives a seed."""
+    return _plain_adam() | {"lr": lr}
+
+
+@cache
+def _plain_adam() -> dict[str, Any]:
+    return torch.optim.Adam([torch.zeros(1)]).defaults
+
+
+def adam_settings(group: dict[str, Any]) -> tuple[float, ...]:
+    """One parameter group's, as an ADAM record."""
+    decay = (0, group["weight_decay"]) if group["decoupled_weight_decay"] else (group["weight_decay"], 0)
+    return float(group["lr"]), *map(float, group["betas"]), group["eps"], *decay
+
+
+def scheduled(groups: list[dict[str, Any]], factors: list[float]) -> np.ndarray:
+    """ADAM `[minibatch, group]`."""
+    settings = np.tile(np.array([adam_settings(group) for group in groups], ADAM), (len(factors), 1))
+    settings["lr"] *= np.array(factors)[:, None]
+    return settings

@@ -1,0 +1,177 @@
+"""The compiled engine: each env is a job for the kernels, so no two need be alike, and threads share them out."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
+from itertools import chain, zip_longest
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from esper.common.randomness import seeded
+from esper.compiled.design import Design, Held
+from esper.compiled.host import CompiledHost, Examples, Job, Readings, run_jobs
+from esper.compiled.library import load_kernels
+from esper.compiled.weights import Weights, scheduled, seed_group
+from esper.engines.base import BaseEngine, validation_of
+from esper.growth.blends import Seed
+from esper.growth.reports import Report, Seeds
+from esper.tasks.base import IndexedTask, Instance, Split
+
+_READ_AT_ONCE = 2**22  # input values, of one instance
+Load = list[Callable[[int], Job]]  # examples in memory; each function makes one env's job on some of them
+
+
+class CompiledEngine(BaseEngine):
+    task: IndexedTask
+
+    def __init__(self, task: IndexedTask, designs: Sequence[Design], threads: int) -> None:
+        """`designs` are indexed by `Instance.architecture`."""
+        super().__init__(task, designs[0].catalog)
+        self._designs, self._threads = designs, threads
+        self._pool = ThreadPoolExecutor(threads, "esper-env")
+        load_kernels()
+
+    def close(self) -> None:
+        super().close()
+        self._pool.shutdown()
+
+    def _build_hosts(self) -> None:
+        self._envs_on: dict[Instance, list[int]] = defaultdict(list)
+        self._new_seeds: dict[tuple[Instance, int, int, int], Weights] = {}
+        self._hosts, weights = [], {}
+        for env, instance in enumerate(self.instances):
+            design = self._designs[instance.architecture]
+            if instance not in weights:
+                weights[instance] = Weights(design.layout, self.task.build_host(instance))
+            self._envs_on[instance].append(env)
+            self._hosts.append(CompiledHost(design, weights[instance].copy(), self.config.host_grad_clip))
+        self._host_group = self.task.build_optimizer([nn.Parameter(torch.zeros(1))]).param_groups[0]
+
+    def _match(self, seeds: Seeds) -> None:
+        columns = (column.tolist() for column in (seeds.blueprint, seeds.blend, seeds.alpha, seeds.lr_scale))
+        for host, instance, *row in zip(self._hosts, self.instances, *columns, strict=True):
+            for slot, (blueprint, blend, alpha, lr_scale) in enumerate(zip(*row, strict=True)):
+                # A slot stays empty for a step or more between two seeds, so equal blueprints mean the same seed.
+                if blueprint < 0:
+                    host.plant(slot, None, None)
+                elif (held := host.held[slot]) is None or held.blueprint != blueprint:
+                    host.plant(slot, Held(blueprint, blend, False), self._new_weights(instance, slot, blueprint, blend))
+                host.set_alpha(slot, alpha, lr_scale)
+
+    def _new_weights(self, instance: Instance, slot: int, blueprint: int, blend: int) -> Weights:
+        key, design = (instance, slot, blueprint, blend), self._designs[instance.architecture]
+        if key not in self._new_seeds:
+            seed = design.catalog.build(slot, blueprint, blend, instance.seed)
+            self._new_seeds[key] = Weights(design.seed(slot, blueprint, blend).layout, seed)
+        return self._new_seeds[key].copy()
+
+    def _report(self, seeds: Seeds, step: int, split: Split, learn: bool) -> Report:
+        factors, probes = self.task.lr_factors(step), seeds.probe.tolist()
+        groups = self._host_group, seed_group(self.task.config.task.seed_lr)
+        settings = [scheduled([group], factors) for group in groups] if learn else None
+        readings = Readings(*seeds.probe.shape, len(factors) if learn else 1)
+        trained, validated = [0] * len(self._hosts), [0] * len(self._hosts)
+
+        def training(instance: Instance) -> Iterator[Load]:
+            source, indices = self.task.train_rows(instance, step)
+            indices = indices[: readings.minibatches.shape[1]]
+            at_once = max(self._examples_at_once(instance) // indices.shape[1], 1)
+
+            def job(examples: Examples, first: int, env: int) -> Job:
+                trained[env] += examples.indices.size
+                return self._hosts[env].training_job(examples, settings, readings, env, first)
+
+            for first in range(0, len(indices), at_once):
+                rows = indices[first : first + at_once]
+                with seeded(instance.seed, "train", step, *[first] * bool(first)):
+                    examples = Examples.of(*source.take(rows.flatten()), len(rows))
+                yield [partial(job, examples, first)]
+
+        def loads(instance: Instance) -> Iterator[Load]:
+            """The last of the training goes with the first of the validation, so most steps are a single call."""
+            validation, held = self._validation(instance, split, probes, readings, validated), []
+            for load in training(instance):
+                yield held
+                held = load
+            yield held + next(validation)
+            yield from validation
+
+        self._run(loads)
+        for env, host in enumerate(self._hosts if learn else ()):
+            readings.movement[env] = host.movement(self._saved[env])
+        training_report = readings.training(torch.tensor(trained), self.config.output_penalty)
+        return Report(training_report, validation_of(seeds, *_totals(readings, validated)))
+
+    def _evaluate(self, seeds: Seeds, split: Split) -> tuple[Tensor, Tensor]:
+        readings, validated, probes = Readings(*seeds.probe.shape, 0), [0] * len(self._hosts), seeds.probe.tolist()
+        self._run(lambda instance: self._validation(instance, split, probes, readings, validated))
+        return _totals(readings, validated)
+
+    def _validation(
+        self, instance: Instance, split: Split, probes: list[list[bool]], readings: Readings, counts: list[int]
+    ) -> Iterator[Load]:
+        def job(examples: Examples, env: int) -> Job:
+            counts[env] += examples.indices.size
+            return self._hosts[env].validation_job(examples, probes[env], readings, env)
+
+        source, indices = self.task.eval_rows(instance, split)
+        for number, rows in enumerate(indices.split(self._examples_at_once(instance))):
+            with seeded(instance.seed, "evaluate", *[number] * bool(number)):
+                examples = Examples.of(*source.take(rows))
+            yield [partial(job, examples)]
+
+    def _examples_at_once(self, instance: Instance) -> int:
+        return max(_READ_AT_ONCE // prod(self._designs[instance.architecture].data.shape), 1)
+
+    def _run(self, loads: Callable[[Instance], Iterator[Load]]) -> None:
+        """This thread reads the data, as a Dataset may draw on the global RNGs, a little ahead of the others."""
+        instances, threads = list(self._envs_on), min(self._threads, len(self._hosts))
+        latest: dict[int, Future[None]] = {}
+        under_way: deque[list[Future[None]]] = deque()
+        try:
+            for start in range(0, len(instances), threads):
+                wave = instances[start : start + threads]
+                for instance, load in chain.from_iterable(
+                    zip(wave, each, strict=True) for each in zip_longest(*map(loads, wave))
+                ):
+                    for env in self._envs_on[instance] if load else ():
+                        if threads == 1:
+                            run_jobs([make(env) for make in load])
+                            continue
+                        if env in latest:
+                            latest[env].result()
+                        latest[env] = self._pool.submit(run_jobs, [make(env) for make in load])
+                    if load and threads > 1:
+                        under_way.append([latest[env] for env in self._envs_on[instance]])
+                    if len(under_way) > 4 * threads:
+                        wait(under_way.popleft())
+        finally:
+            for future in latest.values():
+                future.result()
+
+    def _snapshot(self) -> None:
+        self._saved = [host.snapshot() for host in self._hosts]
+
+    def _restore(self, envs: Tensor) -> None:
+        for env in envs.nonzero().flatten().tolist():
+            self._hosts[env].restore(self._saved[env])
+
+    def _copy_host(self, env: int) -> nn.Module:
+        host = self.task.build_host(self.instances[env])
+        self._hosts[env].write(0, host)
+        return host
+
+    def _copy_seed(self, seeds: Seeds, env: int, slot: int) -> Seed:
+        host = self._hosts[env]
+        seed = host.design.catalog.build(slot, int(seeds.blueprint[env, slot]), int(seeds.blend[env, slot]), 0)
+        host.write(1 + slot, seed)
+        return seed
+
+
+def _totals(readings: Readings, counts: list[int]) -> tuple[Tensor, Tensor]:
+    examples, sums = torch.tensor(counts), torch.from_numpy(readings.totals).float()
+    return torch.cat([sums, examples[:, None, None].expand(*sums.shape[:2], 1)], 2), examples
