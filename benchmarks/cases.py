@@ -1,18 +1,22 @@
 """The workloads that the benchmark times."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import nn
 
+from esper.common.randomness import derive_seed
 from esper.config.loading import load_config
 from esper.config.schema import GrowthConfig, RunConfig
 from esper.controllers.schedule import FixedSchedules, Planting
+from esper.growth.blueprints import WIDENINGS
 from esper.tasks.arrays import ArrayTask, benchmark_task
-from esper.tasks.base import Arrays, Instance
-from esper.tasks.hosts import pooled_cnn
+from esper.tasks.base import Arrays, Instance, Pool, Splits
+from esper.tasks.hosts import mlp, pooled_cnn, strided_cnn
+from esper.tasks.mnist1d import Mnist1d
 
 
 class _WideTask(ArrayTask):
@@ -33,33 +37,70 @@ def wide_noise_images(config: GrowthConfig) -> ArrayTask:
     return noise_images(config, _WideTask)
 
 
+class SmallHosts(Mnist1d):
+    """64 hosts, no two alike, on MNIST-1D as vectors, as signals, and folded into 5 × 8 images."""
+
+    hosts_differ = True
+
+    def architectures(self) -> list[Instance]:
+        return [self.instance(0, "train", number) for number in range(len(_SMALL_HOSTS))]
+
+    def instance(self, seed: int, pool: Pool, index: int) -> Instance:
+        return Instance(derive_seed(seed, pool, index), architecture=index % len(_SMALL_HOSTS))
+
+    def new_host(self, instance: Instance) -> nn.Module:
+        return _SMALL_HOSTS[instance.architecture][1]()
+
+    def splits(self, instance: Instance) -> Splits:
+        shape, parts = _SMALL_HOSTS[instance.architecture][0], vars(super().splits(instance)).values()
+        return Splits(*(Arrays(part.inputs.view(-1, *shape), part.targets) for part in parts))
+
+
+_SMALL_HOSTS = [
+    *(((40,), partial(mlp, 40, 10, width, depth)) for width in (8, 12, 16, 24, 32, 40, 48, 64) for depth in (1, 2, 3)),
+    *(((1, 40), partial(strided_cnn, k, w)) for w in (4, 6, 8, 12, 16) for k in ((5, 3), (5, 3, 3), (7, 5), (3, 3, 3))),
+    *(
+        ((1, 5, 8), partial(pooled_cnn, 1, 10, [width * share for share in shares]))
+        for width in (3, 4, 5, 6, 8)
+        for shares in ((1, 1), (1, 2), (1, 1, 2), (1, 2, 2))
+    ),
+]
+
+
 @dataclass(frozen=True)
 class Case:
     label: str
-    target: float
+    target: str
     overrides: str
     baseline_envs: int  # the baseline is linear in the envs, so each round times only this many, in rotation
 
     def config(self, *overrides: str) -> RunConfig:
         # The budget is lifted so that one schedule fits every host.
-        return load_config("env.param_budget=100000000", *self.overrides.split(), *overrides)
+        return load_config("env.param_budget=100000000", "env.precision=float32", *self.overrides.split(), *overrides)
 
 
+_ONE = "env.num_envs=1 env.group_size=1"
+_MIXED = "task.loader=cases.SmallHosts slots.names=[width] env.group_size=1"
 _IMAGES = "task=fashion_mnist task.loader=cases.noise_images"
 _WIDE = _IMAGES.replace("noise", "wide_noise") + " env.batches_per_step=1 env.validation_examples=32"
 CASES = {
-    "mnist1d": Case("`mnist1d`, 64 envs", 10, "", 16),
-    "images": Case("8 → 16 → 32 CNN, 8 envs", 3, f"{_IMAGES} env.num_envs=8", 4),
-    "images_apart": Case("the same, each env on its own data", 0, f"{_IMAGES} env.num_envs=8 env.group_size=1", 2),
-    "one": Case("`mnist1d`, one env", 1, "env.num_envs=1 env.group_size=1", 1),
-    "one_image": Case("8 → 16 → 32 CNN, one env", 1, f"{_IMAGES} env.num_envs=1 env.group_size=1", 1),
-    "wide": Case("64 → 128 → 256 CNN, 2 envs", 1, f"{_WIDE} env.num_envs=2 env.group_size=2", 2),
-    "five": Case("`mnist1d`, 5 slots, 64 envs", 1, "slots=five", 4),
+    "mnist1d": Case("`mnist1d`, 64 envs", "15 ×", "", 16),
+    "mixed": Case("64 different small hosts, widened", "10 ×", _MIXED, 64),
+    "one": Case("`mnist1d`, one env", "10 ×", _ONE, 1),
+    "images": Case("8 → 16 → 32 CNN on 3×32×32, 8 envs", "2 ×", f"{_IMAGES} env.num_envs=8", 8),
+    "one_image": Case("the same, one env", "2 ×", f"{_IMAGES} {_ONE}", 1),
+    "wide": Case("64 → 128 → 256 CNN, 2 envs", "1 ×", f"{_WIDE} env.num_envs=2 env.group_size=2", 2),
+    "bfloat16": Case(
+        "the same in bfloat16", "1 ×", f"{_WIDE} env.num_envs=2 env.group_size=2 env.precision=bfloat16", 2
+    ),
+    "five": Case("`mnist1d`, 5 slots, 64 envs", "", "slots=five", 16),
 }
 
 
 def schedule(config: GrowthConfig) -> FixedSchedules:
-    """The committed schedule, stretched to the episode's length."""
+    """The committed schedule, stretched to the episode's length. A width slot on its own is widened at once."""
+    if config.slots.names == ["width"]:
+        return FixedSchedules([[Planting(step=0, slot=0, blueprint=name, hold=8)] for name in WIDENINGS])
     stored = json.loads(Path(__file__).with_name("schedule.json").read_text())
     stretch = config.env.episode_length // 25
     return FixedSchedules(

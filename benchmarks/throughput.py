@@ -1,7 +1,7 @@
 """Time Esper against a plain PyTorch loop, and print the table of docs/performance.md.
 
 python benchmarks/throughput.py                  # everything; needs a quiet machine
-python benchmarks/throughput.py mnist1d loop     # some rows
+python benchmarks/throughput.py mnist1d one      # some rows
 python benchmarks/throughput.py mnist1d --set env.device=cuda
 """
 
@@ -24,13 +24,14 @@ import torch
 from baseline import train_one_host
 from cases import CASES, Case, schedule
 from shares import shares_of_a_run
+from torch import Tensor
 
-from esper.config.schema import RunConfig
 from esper.controllers.base import ask
+from esper.engines.choice import has_native_bfloat16, usable_cores
 from esper.env.vector import GrowthEnv
 from esper.growth.catalog import Catalog
 from esper.growth.reports import Seeds
-from esper.tasks.base import load_task
+from esper.tasks.base import Task, load_task
 
 Row = tuple[str, str, str]  # case, target, measured
 
@@ -41,12 +42,13 @@ class Timing:
     flops_rate: float
     megabytes: float
     seeds: Seeds  # [env, step, slot]
+    losses: Tensor  # [env, step]
     engine: str
     dtype: torch.dtype
 
 
-def fresh_process() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, get_context("spawn"))
+def fresh_process(count: int = 1) -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(count, get_context("spawn"))
 
 
 @cache
@@ -55,7 +57,7 @@ def _env(case: Case, overrides: tuple[str, ...]) -> GrowthEnv:
 
 
 def time_esper(case: Case, overrides: tuple[str, ...], steps: int | None = None) -> Timing:
-    """Whole episodes under the committed schedule, with observations, masks, rewards and snapshots."""
+    """Whole episodes under the committed schedule, with sensors, observations, masks, rewards and snapshots."""
     env = _env(case, overrides)
     instances = env.instances("train", [n // env.config.env.group_size for n in range(env.num_envs)])
     controller, seeds = schedule(env.config), []
@@ -68,32 +70,73 @@ def time_esper(case: Case, overrides: tuple[str, ...], steps: int | None = None)
     # Freed memory is kept for reuse, so the resident size at the end is close to its peak.
     memory = sum(p.memory_info().rss for p in [psutil.Process(), *psutil.Process().children()]) / 2**20
     flops, choice = (episodes.host_flops + episodes.seed_flops).sum().item(), env.setup.choice
-    rate = env.num_envs * episodes.steps / seconds
-    return Timing(rate, flops / seconds, memory, Seeds.stack(seeds, 1), str(choice), choice.dtype)
+    rate, losses = env.num_envs * episodes.steps / seconds, episodes.losses[:, 1:]
+    return Timing(rate, flops / seconds, memory, Seeds.stack(seeds, 1), losses, str(choice), choice.dtype)
 
 
-def time_baseline(config: RunConfig, seeds: Seeds, envs: range) -> float:
-    task = load_task(config)
-    catalog = Catalog(task.find_sites(), None, config.env.param_budget or 0)
-    jobs = []
+@cache
+def _task(case: Case, overrides: tuple[str, ...]) -> Task:
+    return load_task(case.config(*overrides))
+
+
+@cache
+def _catalog(task: Task, architecture: int) -> Catalog:
+    sites = task.find_sites(task.architectures()[architecture * task.hosts_differ])
+    return Catalog(sites, None, task.config.env.param_budget or 0)
+
+
+def run_baseline(
+    case: Case, overrides: tuple[str, ...], ours: Timing, envs: range, threads: int, start_at: float
+) -> tuple[float, list[list[float]]]:
+    """The seconds that these envs take, and their losses. All processes begin at `start_at`, or when ready."""
+    torch.set_num_threads(threads)
+    task, jobs = _task(case, overrides), []
     for env in envs:
-        columns = {name: values[env].tolist() for name, values in vars(seeds).items()}
+        columns = {name: values[env].tolist() for name, values in vars(ours.seeds).items()}
         steps = [
-            [{name: values[step][slot] for name, values in columns.items()} for slot in range(config.slots.count)]
-            for step in range(config.env.episode_length)
+            [{name: values[step][slot] for name, values in columns.items()} for slot in range(len(row))]
+            for step, row in enumerate(columns["alpha"])
         ]
-        jobs.append((task.instance(config.seed, "train", env // config.env.group_size), steps))
-        train_one_host(task, catalog, jobs[-1][0], steps[-1:])  # loads the data and compiles the kernels
+        instance = task.instance(task.config.seed, "train", env // task.config.env.group_size)
+        jobs.append((_catalog(task, instance.architecture), instance, steps))
+        train_one_host(task, *jobs[-1][:2], steps[-1:], ours.dtype)  # loads the data and sets oneDNN up
+    time.sleep(max(start_at - time.time(), 0))
     start = time.perf_counter()
-    for instance, steps in jobs:
-        train_one_host(task, catalog, instance, steps)
-    return len(jobs) * config.env.episode_length / (time.perf_counter() - start)
+    losses = [train_one_host(task, *job, ours.dtype) for job in jobs]
+    return time.perf_counter() - start, losses
+
+
+def time_baseline(
+    pool: ProcessPoolExecutor,
+    case: Case,
+    overrides: tuple[str, ...],
+    ours: Timing,
+    envs: range,
+    processes: int,
+    threads: int,
+) -> float:
+    """Env-steps a second. Each process's time counts on its own, so that an uneven share costs the baseline nothing."""
+    shares = [envs[number::processes] for number in range(processes)]
+    running = [pool.submit(run_baseline, case, overrides, ours, share, threads, time.time() + 1) for share in shares]
+    seconds, losses = zip(*(each.result() for each in running), strict=True)
+    theirs = torch.tensor([row for share in losses for row in share])
+    check_losses(ours.losses[[env for share in shares for env in share]], theirs, ours.dtype)
+    return processes * theirs.numel() / sum(seconds)
+
+
+def check_losses(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> None:
+    """Training amplifies rounding, so the two sides must agree closely at first, and loosely at the end."""
+    gaps = (ours - theirs).abs() / theirs
+    early, late = gaps[:, 0].median(), gaps[:, -4:].median()
+    if not (early < (1e-4 if dtype == torch.float32 else 1e-2) and late < 0.03):
+        raise SystemExit(f"The two sides reach other losses: {early:.1e} apart at first, {late:.1e} at the end.")
 
 
 def check_schedule(seeds: Seeds) -> None:
     blended, probes = ((flags.sum(2).float().mean(1)).min() for flags in (seeds.alpha > 0, seeds.probe))
     kinds = seeds.blueprint[seeds.blueprint >= 0].unique()
-    if blended < 1.5 or probes < 1 or (len(seeds.alpha) >= 8 and len(kinds) < 8):
+    least = (0.9, 0.4, 3) if seeds.alpha.shape[2] == 1 else (1.5, 1, 8)
+    if blended < least[0] or probes < least[1] or (len(seeds.alpha) >= 8 and len(kinds) < least[2]):
         raise SystemExit(f"The schedule ran too light: {blended:.2f} blended, {probes:.2f} probes, {len(kinds)} kinds")
 
 
@@ -107,40 +150,29 @@ def matmul_rate(dtype: torch.dtype, device: str) -> float:
 
 
 def against_baseline(case: Case, rounds: int, overrides: tuple[str, ...]) -> Iterator[Row]:
-    # Esper gets a process of its own, so that its allocator and thread settings never help the baseline.
-    config, pairs = case.config(*overrides), []
+    config, cores, pairs = case.config(*overrides), usable_cores(), []
+    if config.env.precision == "bfloat16" and config.env.device == "cpu" and not has_native_bfloat16():
+        yield case.label, case.target, "not measured: this processor has no bfloat16"
+        return
     stride = config.env.num_envs // case.baseline_envs
-    with fresh_process() as process:
-        process.submit(time_esper, case, overrides).result()
+    ways = list(dict.fromkeys([(min(cores, case.baseline_envs), 1), (1, cores)]))  # processes, and threads in each
+    # Each side has processes of its own, so that Esper's allocator and thread settings never touch the baseline.
+    with fresh_process() as process, fresh_process(cores) as pool:
+        ours = process.submit(time_esper, case, overrides).result()
+        few = range(min(cores, config.env.num_envs))
+        way = max(ways * 2, key=lambda way: time_baseline(pool, case, overrides, ours, few, *way))
         for number in range(rounds):
             ours = process.submit(time_esper, case, overrides).result()
             check_schedule(ours.seeds)
-            theirs = time_baseline(config, ours.seeds, range(number % stride, config.env.num_envs, stride))
+            theirs = time_baseline(
+                pool, case, overrides, ours, range(number % stride, config.env.num_envs, stride), *way
+            )
             pairs.append((ours.rate / theirs, ours.rate, theirs, ours.flops_rate))
     ratio, rate, baseline, flops = map(statistics.median, zip(*pairs, strict=True))
     share = flops / matmul_rate(ours.dtype, config.env.device)
     spread = f"{min(pairs)[0]:.1f} to {max(pairs)[0]:.1f}"
-    detail = f"{rate:.1f} against {baseline:.1f} steps/s; {ours.engine}; {share:.0%} of the matmul rate"
-    yield case.label, f"{case.target} ×" if case.target else "none", f"**{ratio:.1f} ×** ({spread}); {detail}"
-
-
-def against_loop(rounds: int, overrides: tuple[str, ...]) -> Iterator[Row]:
-    sides = [(CASES["mnist1d"], (*overrides, f"env.engine={engine}")) for engine in ("fused", "loop")]
-    with fresh_process() as fused, fresh_process() as loop:
-        fused.submit(time_esper, *sides[0]).result()
-        loop.submit(time_esper, *sides[1], 1).result()
-        pairs = [
-            [p.submit(time_esper, *side).result() for p, side in zip((fused, loop), sides, strict=True)]
-            for _ in range(rounds)
-        ]
-    for timing in pairs[0]:
-        check_schedule(timing.seeds)
-    ratio = statistics.median(ours.rate / theirs.rate for ours, theirs in pairs)
-    yield (
-        "`fused` against `loop`, 64 envs",
-        "4 ×",
-        f"**{ratio:.1f} ×**; {pairs[-1][1].rate:.1f} steps/s on the {pairs[-1][1].engine}",
-    )
+    detail = f"{rate:.1f} steps/s ({ours.engine}) against {baseline:.1f} ({way[0]} process(es) of {way[1]} thread(s))"
+    yield case.label, case.target, f"**{ratio:.1f} ×** ({spread}); {detail}; {share:.0%} of the matrix rate"
 
 
 def scaling(rounds: int, overrides: tuple[str, ...]) -> Iterator[Row]:
@@ -190,7 +222,6 @@ def start_up(rounds: int, overrides: tuple[str, ...]) -> Iterator[Row]:
 def main() -> None:
     rows: dict[str, Callable[[int, tuple[str, ...]], Iterator[Row]]] = {
         **{name: (lambda *arguments, case=case: against_baseline(case, *arguments)) for name, case in CASES.items()},
-        "loop": against_loop,
         "scaling": scaling,
         "overhead": overhead,
         "start_up": start_up,

@@ -5,7 +5,7 @@ from torch import nn
 from esper.common.errors import EsperError
 from esper.growth.blends import BLENDS, Seed
 from esper.growth.blueprints import BLUEPRINTS, Blueprint
-from esper.growth.catalog import Catalog
+from esper.growth.catalog import Catalog, Prices
 from esper.growth.sites import Kind, Mixing, Role, Site
 
 SITES = [
@@ -44,8 +44,9 @@ def test_blends_follow_their_formulas(blend, expected):
 def test_the_budget_leaves_room_for_the_blend():
     catalog = Catalog(SITES[:1], ["conv_light"], budget=10_000)
     assert catalog.parameters.item() == 8 * 8 * 3 + 8 + 8 * 8 + 8
-    assert catalog.plantable(torch.tensor([287, 288]), None).flatten().tolist() == [False, True]
-    assert catalog.plantable(torch.tensor([271, 272]), "add").flatten().tolist() == [False, True]
+    prices = Prices.of([catalog] * 2)
+    assert prices.plantable(torch.tensor([287, 288]), None).flatten().tolist() == [False, True]
+    assert prices.plantable(torch.tensor([271, 272]), "add").flatten().tolist() == [False, True]
 
 
 def test_a_blueprint_that_does_not_start_at_zero_is_refused(monkeypatch):

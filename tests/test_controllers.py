@@ -1,4 +1,5 @@
 import pytest
+import torch
 from helpers import small_config, small_env
 
 from esper.common.errors import EsperError
@@ -26,7 +27,13 @@ def history(name, *overrides, env_overrides=()):
 def test_every_controller_acts_legally_within_the_budget(name, limits):
     episodes, state = history(name, env_overrides=limits)
     assert state.active.any() == (name != "none")
-    used = episodes.catalog.seed_parameters(state.blueprint, state.blend).sum(-1)
+    used = torch.stack(
+        [
+            episodes.prices.seed_parameters(*pair)
+            for pair in zip(state.blueprint.unbind(1), state.blend.unbind(1), strict=True)
+        ],
+        1,
+    ).sum(-1)
     assert used.max() <= episodes.budget.min()
     assert not limits or set(state.tempo[state.blended & ~state.fading].tolist()) <= {5}
 

@@ -26,9 +26,14 @@ def lower_every_seed(design: Design) -> None:
 def check_host(design: Design, host: nn.Module, batch: tuple[Tensor, Tensor], loss: Callable[..., Tensor]) -> None:
     """`loss` takes a host and a batch. This catches what a trace cannot see, such as Python's own arithmetic."""
     host, examples = copy_of(host), Examples.of(*batch)
-    compiled, readings = CompiledHost(design, Weights(design.layout, host), None), Readings(1, len(design.catalog.sites), 1)
+    compiled, readings = (
+        CompiledHost(design, Weights(design.layout, host), None),
+        Readings(1, len(design.catalog.sites), 1),
+    )
     no_probes = [False] * len(design.catalog.sites)
-    run_jobs([compiled.training_job(examples, None, readings, 0), compiled.validation_job(examples, no_probes, readings, 0)])
+    run_jobs(
+        [compiled.training_job(examples, None, readings, 0), compiled.validation_job(examples, no_probes, readings, 0)]
+    )
     modes = [(module, module.training) for module in host.modules()]
     with torch.no_grad():
         in_eval = loss(host.eval(), (batch[0].clone(), batch[1])).item()
@@ -40,6 +45,6 @@ def check_host(design: Design, host: nn.Module, batch: tuple[Tensor, Tensor], lo
             host.zero_grad()
             in_training.backward()
     norm = math.hypot(*(weight.grad.norm().item() for weight in host.parameters() if weight.grad is not None))
-    ours = [*readings.minibatches[0, 0, :2], readings.totals[0, 0, 0] / len(batch[0])]
+    ours = [*readings.minibatches[0, 0, :2], readings.totals[0, 0, 0] / readings.totals[0, 0, 2]]
     if not np.allclose(ours, [in_training.item(), norm, in_eval], rtol=2e-3, atol=1e-5):
         raise Unsupported("the host's compiled form gives another loss or gradient than the host itself")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import nn
 
+from esper.common.settings import SeedRules
 from esper.compiled.format import JOB, LANES, SENSOR, Loss
 from esper.compiled.linking import Part, Place, Program, link
 from esper.compiled.ops import Fragment, Joint, Unsupported, Value
@@ -19,7 +20,6 @@ from esper.growth.isolation import LEAK
 from esper.growth.sensors import examples_read
 from esper.growth.sites import Role
 from esper.growth.widening import is_hidden
-from esper.common.settings import SeedRules
 
 MAX_FLOPS = 20_000_000  # of one example's forward pass; above it torch's own kernels are faster
 _PROGRAMS_KEPT = 1024
@@ -80,7 +80,9 @@ class SeedDesign:
 
 def _learned(layout: Layout, only_outputs: bool = False) -> frozenset[int]:
     segments = zip(layout.parameter_names, layout.segments.tolist(), strict=True)
-    return frozenset(at for name, (at, _, _, learns, _) in segments if learns and not (only_outputs and is_hidden(name)))
+    return frozenset(
+        at for name, (at, _, _, learns, _) in segments if learns and not (only_outputs and is_hidden(name))
+    )
 
 
 class Design:
@@ -109,7 +111,9 @@ class Design:
         parts: list[Part | None] = []
         for slot, each in enumerate(held):
             seed = each and self.seed(slot, each.blueprint, each.blend)
-            parts.append(each and seed and Part(partial(seed.branch, trains), each.is_blended, seed.learned(each.is_blended)))
+            parts.append(
+                each and seed and Part(partial(seed.branch, trains), each.is_blended, seed.learned(each.is_blended))
+            )
             layouts.append(seed and seed.layout)
         learned = [_learned(self.layout), *(part.learned if part else frozenset() for part in parts)]
         program = link(fragment, learned[0], parts, self.catalog.sites if trains else None, LEAK[self.rules.isolation])

@@ -12,6 +12,7 @@ import numpy as np
 
 LANES = 16
 ABSENT = -1  # in place of an offset
+IGNORED = -100  # torch's label for an example that does not count
 MOMENTS = 13  # the fields of `growth.sensors.Moments`
 
 
@@ -105,7 +106,7 @@ JOB = _record(
     "inputs targets "  # addresses of float32 [example, feature] and [example, target]
     "indices batches size first "  # the address of int64 [batch, size]; the number of the first minibatch in its step
     "scratch "  # an address
-    "results "  # that of float32 [minibatch, 1 + owner], losses and norms; or float64 [owner, 2], loss and hits
+    "results "  # that of float32 [minibatch, 1 + owner], losses and norms; or float64 [owner, 3], as from `judge`
     "moments",  # that of float32 [slot, moment]
     input=OPERAND,
     target=OPERAND,

@@ -39,12 +39,14 @@ class Readings:
         self.minibatches = np.zeros((hosts, minibatches, 2 + slots), np.float32)  # the loss, then each owner's norm
         self.moments = np.zeros((hosts, slots, MOMENTS), np.float32)
         self.movement = np.zeros((hosts, slots), np.float32)
-        self.totals = np.zeros((hosts, 1 + slots, 2))  # summed loss and right answers: as it stands, then each muted
+        self.totals = np.zeros((hosts, 1 + slots, 3))  # loss, right answers and answers: as it stands, then each muted
 
     def training(self, examples: Tensor, penalty: float) -> Training:
         minibatches = torch.from_numpy(self.minibatches)
         sensors = Moments(*torch.from_numpy(self.moments).unbind(-1)).sensors(penalty)
-        return Training(minibatches[..., 0], minibatches[..., 2:].mT, torch.from_numpy(self.movement), sensors, examples)
+        return Training(
+            minibatches[..., 0], minibatches[..., 2:].mT, torch.from_numpy(self.movement), sensors, examples
+        )
 
 
 @dataclass
@@ -98,7 +100,9 @@ class CompiledHost:
 
     def movement(self, snapshot: Sequence[Weights | None]) -> list[float]:
         """The root mean square change of each seed's weights."""
-        return [now.distance(then) if now and then else 0 for now, then in zip(self.weights[1:], snapshot[1:], strict=True)]
+        return [
+            now.distance(then) if now and then else 0 for now, then in zip(self.weights[1:], snapshot[1:], strict=True)
+        ]
 
     def training_job(
         self, examples: Examples, settings: Sequence[np.ndarray] | None, readings: Readings, env: int, first: int = 0
@@ -124,7 +128,9 @@ class CompiledHost:
     def validation_job(self, examples: Examples, probed: Sequence[bool], readings: Readings, env: int) -> Job:
         """It adds to the totals."""
         plan = self.design.plan(tuple(held if held and held.is_blended else None for held in self.held), False, 0)
-        probes = [start if wanted else ABSENT for start, wanted in zip(plan.program.probes, [False, *probed], strict=True)]
+        probes = [
+            start if wanted else ABSENT for start, wanted in zip(plan.program.probes, [False, *probed], strict=True)
+        ]
         return self._job(plan, examples, self._owners(None, probes), readings.totals[env])
 
     def _owners(self, settings: Sequence[np.ndarray] | None, probes: Sequence[int]) -> np.ndarray:
@@ -132,7 +138,9 @@ class CompiledHost:
         columns = self.weights, [1.0, *self.alphas], [1.0, *self.lr_scales], self._clips
         for owner, (weights, *numbers) in enumerate(zip(*columns, strict=True)):
             adam = (0, 0) if settings is None else (settings[owner > 0].ctypes.data, settings[owner > 0].shape[1])
-            records.append((*(weights.addresses if weights else (0,) * 4), *adam, probes[owner] if probes else ABSENT, *numbers))
+            records.append(
+                (*(weights.addresses if weights else (0,) * 4), *adam, probes[owner] if probes else ABSENT, *numbers)
+            )
         return np.array(records, OWNER)
 
     def _job(self, plan: Plan, examples: Examples, owners: np.ndarray, results: np.ndarray) -> Job:

@@ -62,7 +62,10 @@ def _machine_code() -> bytes:
             held.enter_context(FileLock(path.with_suffix(".lock")))
         if code := _read(path):
             return code
-        print(f"Esper is compiling its CPU kernels into {path.parent}. It takes about half a minute, once.", file=sys.stderr)
+        print(
+            f"Esper is compiling its CPU kernels into {path.parent}. It takes about half a minute, once.",
+            file=sys.stderr,
+        )
         code = _compile()
         try:
             write_atomically(path, hashlib.sha256(code).digest() + code)

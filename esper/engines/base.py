@@ -50,11 +50,12 @@ class Engine(Protocol):
     def close(self) -> None: ...
 
 
-class BaseEngine(ABC):
+class LocalEngine(ABC):
     """An engine that works in the calling process."""
 
-    def __init__(self, task: Task, catalog: Catalog) -> None:
-        self.task, self.catalog = task, catalog
+    def __init__(self, task: Task, catalogs: Sequence[Catalog]) -> None:
+        """`catalogs` are indexed by `Instance.architecture`."""
+        self.task, self.catalogs = task, catalogs
         self.config, self.device = task.config.env, task.device
         self.instances: list[Instance] = []
 
@@ -80,7 +81,7 @@ class BaseEngine(ABC):
 
     def deliver(self, seeds: Seeds, env: int) -> nn.Module:
         host = self._copy_host(env).eval()
-        for slot, site in enumerate(self.catalog.sites):
+        for slot, site in enumerate(self.catalogs[self.instances[env].architecture].sites):
             if (alpha := seeds.alpha[env, slot].item()) > 0:
                 graft(host, site, self._copy_seed(seeds, env, slot), alpha)
         return host
@@ -116,11 +117,11 @@ class BaseEngine(ABC):
     def _copy_seed(self, seeds: Seeds, env: int, slot: int) -> Seed: ...
 
 
-class LocalEngine(BaseEngine):
+class TorchEngine(LocalEngine):
     """One that works through torch."""
 
-    def __init__(self, task: Task, catalog: Catalog, dtype: torch.dtype) -> None:
-        super().__init__(task, catalog)
+    def __init__(self, task: Task, catalogs: Sequence[Catalog], dtype: torch.dtype) -> None:
+        super().__init__(task, catalogs)
         self.dtype = dtype
 
     def _report(self, seeds: Seeds, step: int, split: Split, learn: bool) -> Report:

@@ -1,6 +1,5 @@
 """Choosing the engine, its precision and its number of processes."""
 
-import logging
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,9 +11,9 @@ import torch
 from esper.common.errors import EsperError
 from esper.compiled.design import MAX_FLOPS
 from esper.compiled.ops import Unsupported
+from esper.engines.base import Engine
 from esper.engines.compilability import lower_task
 from esper.engines.compiled import CompiledEngine
-from esper.engines.base import Engine
 from esper.engines.fusability import why_unfusable
 from esper.engines.fused import FusedEngine
 from esper.engines.loop import LoopEngine
@@ -69,11 +68,11 @@ def _compiled(task: Task, catalogs: Sequence[Catalog]) -> EngineChoice:
 
 def _fused(task: Task, catalogs: Sequence[Catalog]) -> EngineChoice:
     catalog, config, on_cpu = catalogs[0], task.config.env, task.device.type == "cpu"
-    if reason := why_unfusable(task, catalog):
+    if reason := "the task's hosts differ" if task.hosts_differ else why_unfusable(task, catalog):
         raise Unsupported(reason)
     elements = config.batch_size * sum(site.size for site in catalog.sites)
     cohort_size = max(_COHORT_ELEMENTS["cpu" if on_cpu else "accelerator"] // elements, 1)
-    bfloat16_pays = on_cpu and all(len(site.positions) == 2 for site in catalog.sites) and _has_native_bfloat16()
+    bfloat16_pays = on_cpu and all(len(site.positions) == 2 for site in catalog.sites) and has_native_bfloat16()
     dtype = _dtype(task, bfloat16_pays)
     # A process with only a few small hosts spends its time on overhead that it merely repeats.
     worthwhile = config.num_envs // max(cohort_size // 8, 1)
@@ -82,7 +81,7 @@ def _fused(task: Task, catalogs: Sequence[Catalog]) -> EngineChoice:
 
 def _loop(task: Task, catalogs: Sequence[Catalog]) -> EngineChoice:
     dtype = _dtype(task, bfloat16_pays=False)
-    return _in_processes("loop", task, dtype, task.config.env.num_envs, partial(LoopEngine, task, catalogs[0], dtype))
+    return _in_processes("loop", task, dtype, task.config.env.num_envs, partial(LoopEngine, task, catalogs, dtype))
 
 
 def _dtype(task: Task, bfloat16_pays: bool) -> torch.dtype:
@@ -90,7 +89,9 @@ def _dtype(task: Task, bfloat16_pays: bool) -> torch.dtype:
     return torch.bfloat16 if (bfloat16_pays if precision == "auto" else precision == "bfloat16") else torch.float32
 
 
-def _in_processes(name: str, task: Task, dtype: torch.dtype, worthwhile: int, one: Callable[[], Engine]) -> EngineChoice:
+def _in_processes(
+    name: str, task: Task, dtype: torch.dtype, worthwhile: int, one: Callable[[], Engine]
+) -> EngineChoice:
     wanted = task.config.env.workers
     workers = wanted if wanted != "auto" else max(min(usable_cores(), worthwhile, _MAX_WORKERS), 1)
     workers = 1 if wanted == "auto" and task.device.type != "cpu" else workers
@@ -108,6 +109,6 @@ def usable_cores() -> int:
     return int(min(loky.cpu_count(), int(os.environ.get("OMP_NUM_THREADS") or os.cpu_count() or 1)))
 
 
-def _has_native_bfloat16() -> bool:
+def has_native_bfloat16() -> bool:
     capabilities = torch.cpu.get_capabilities()
     return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))

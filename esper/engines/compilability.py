@@ -40,7 +40,9 @@ def lower_task(task: Task, catalogs: Sequence[Catalog]) -> list[Design]:
 
 def _lower(task: Task, instance: Instance, catalog: Catalog) -> Design:
     inputs, targets = _example(task, instance)
-    if not (isinstance(inputs, Tensor) and isinstance(targets, Tensor) and inputs.dtype == torch.float32 and inputs.ndim > 1):
+    if not (
+        isinstance(inputs, Tensor) and isinstance(targets, Tensor) and inputs.dtype == torch.float32 and inputs.ndim > 1
+    ):
         raise Unsupported("a batch is not one float32 tensor of inputs and one of targets")
     loss = Loss.SQUARED_ERROR if isinstance(task.objective, Regression) else Loss.CROSS_ENTROPY
     data = Data(tuple(inputs.shape[1:]), loss, targets[0].numel())

@@ -6,7 +6,6 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from itertools import chain, zip_longest
 from math import prod
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +15,7 @@ from esper.compiled.design import Design, Held
 from esper.compiled.host import CompiledHost, Examples, Job, Readings, run_jobs
 from esper.compiled.library import load_kernels
 from esper.compiled.weights import Weights, scheduled, seed_group
-from esper.engines.base import BaseEngine, validation_of
+from esper.engines.base import LocalEngine, validation_of
 from esper.growth.blends import Seed
 from esper.growth.reports import Report, Seeds
 from esper.tasks.base import IndexedTask, Instance, Split
@@ -25,12 +24,12 @@ _READ_AT_ONCE = 2**22  # input values, of one instance
 Load = list[Callable[[int], Job]]  # examples in memory; each function makes one env's job on some of them
 
 
-class CompiledEngine(BaseEngine):
+class CompiledEngine(LocalEngine):
     task: IndexedTask
 
     def __init__(self, task: IndexedTask, designs: Sequence[Design], threads: int) -> None:
         """`designs` are indexed by `Instance.architecture`."""
-        super().__init__(task, designs[0].catalog)
+        super().__init__(task, [design.catalog for design in designs])
         self._designs, self._threads = designs, threads
         self._pool = ThreadPoolExecutor(threads, "esper-env")
         load_kernels()
@@ -173,5 +172,4 @@ class CompiledEngine(BaseEngine):
 
 
 def _totals(readings: Readings, counts: list[int]) -> tuple[Tensor, Tensor]:
-    examples, sums = torch.tensor(counts), torch.from_numpy(readings.totals).float()
-    return torch.cat([sums, examples[:, None, None].expand(*sums.shape[:2], 1)], 2), examples
+    return torch.from_numpy(readings.totals).float(), torch.tensor(counts)

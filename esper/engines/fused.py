@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from esper.engines.base import LocalEngine, minibatches
+from esper.engines.base import TorchEngine, minibatches
 from esper.engines.fused_slot import FusedJoin, Join, branches_of, in_run_order, joins_of
 from esper.engines.layouts import from_rows, stack_inputs, to_rows
 from esper.engines.packing import Member, Pack, Table
@@ -25,9 +25,10 @@ from esper.tasks.base import Instance, Split, Task
 from esper.user.batches import Batch
 
 
-class FusedEngine(LocalEngine):
+class FusedEngine(TorchEngine):
     def __init__(self, task: Task, catalog: Catalog, dtype: torch.dtype, cohort_size: int) -> None:
-        super().__init__(task, catalog, dtype)
+        super().__init__(task, [catalog] * len(task.architectures()), dtype)
+        self.catalog = catalog
         self.cohort_size = cohort_size
         template = task.build_host(task.architectures()[0])
         self._host = Stacked(template, [site.name for site in catalog.sites])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from esper.common.randomness import seeded
-from esper.engines.base import LocalEngine, minibatches
+from esper.engines.base import TorchEngine, minibatches
 from esper.growth.blends import Seed
 from esper.growth.core import GrowerCore
 from esper.growth.hosts import avoid_nested_tensors, copy_of, frozen_names, undisturbed
@@ -16,7 +16,7 @@ from esper.growth.reports import Seeds, Training
 from esper.tasks.base import Instance, Split
 
 
-class LoopEngine(LocalEngine):
+class LoopEngine(TorchEngine):
     def _build_hosts(self) -> None:
         self._growers, settings = [], self.task.config.growth
         for instance in self.instances:
@@ -27,7 +27,9 @@ class LoopEngine(LocalEngine):
             trainable = [parameter for parameter in host.parameters() if parameter.requires_grad]
             optimizers = [self.task.build_optimizer(trainable)] if trainable else []
             self._growers.append(
-                GrowerCore(host, self.catalog, settings, instance.seed, optimizers, frozen_names(host))
+                GrowerCore(
+                    host, self.catalogs[instance.architecture], settings, instance.seed, optimizers, frozen_names(host)
+                )
             )
 
     def _match(self, seeds: Seeds) -> None:
@@ -70,7 +72,7 @@ class LoopEngine(LocalEngine):
 
     def _evaluate(self, seeds: Seeds, split: Split) -> tuple[Tensor, Tensor]:
         objective = self.task.objective
-        totals = torch.zeros(len(self._growers), 1 + len(self.catalog.sites), 3, device=self.device)
+        totals = torch.zeros(len(self._growers), 1 + seeds.probe.shape[1], 3, device=self.device)
         examples = torch.zeros(len(self._growers), dtype=torch.long)
         for env, (grower, instance) in enumerate(zip(self._growers, self.instances, strict=True)):
             grower.host.eval()

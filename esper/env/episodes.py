@@ -37,7 +37,7 @@ class Episodes(Course):
         self.setup, self.instances, self.engine = setup, list(instances), setup.engine
         kind, random_seeds = torch.tensor([each.architecture for each in instances]), [each.seed for each in instances]
         sizes = setup.host_parameters[kind], setup.budget[kind]
-        super().__init__(setup.config.growth, setup.catalog, *sizes, random_seeds, plans)
+        super().__init__(setup.config.growth, [setup.catalogs[n] for n in kind.tolist()], *sizes, random_seeds, plans)
         self._host_flops = setup.host_flops[kind]
         self.host_flops, self.seed_flops = torch.zeros(2, self.count, dtype=torch.float64)  # spent so far
         self._ungrown_flops = torch.ones_like(self.host_flops)
@@ -115,7 +115,7 @@ class Episodes(Course):
     def _charge_flops(self, report: Report) -> None:
         # A backward pass costs two forward ones. A probe is priced as a whole forward pass on every engine.
         trained, validated = 3 * report.training.examples, report.validation.examples
-        per_seed = self.catalog.seed_flops(self.state.blueprint)
+        per_seed = self.prices.seed_flops(self.state.blueprint)
         blended = (per_seed * self.state.blended).sum(1)
         probes = self.seeds.probe.sum(1) * (self._host_flops + blended)
         self.seed_flops = self.seed_flops + trained * per_seed.sum(1) + validated * (blended + probes)

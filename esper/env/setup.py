@@ -4,13 +4,14 @@ import logging
 
 import torch
 
+from esper.common.errors import EsperError
 from esper.common.randomness import seeded
 from esper.config.schema import GrowthConfig
 from esper.engines.choice import choose_engine, usable_cores
 from esper.env.memory import check_memory
 from esper.env.rewards import load_reward
 from esper.growth.catalog import Catalog, budget_of, count_flops, count_parameters
-from esper.tasks.base import Task
+from esper.tasks.base import Instance, Task
 
 log = logging.getLogger(__name__)
 
@@ -20,19 +21,33 @@ class Setup:
         self.config, self.task = config, task
         self.reward = load_reward(config.reward)
         check_memory(config)
-        self.sites = task.find_sites()
+        instances = task.architectures()
+        sites = [task.find_sites(instance) for instance in (instances if task.hosts_differ else instances[:1])]
+        self.sites = sites[0]
+        if any([site.role for site in each] != [site.role for site in self.sites] for each in sites):
+            raise EsperError("The task's hosts must have as many slots as each other, with the same roles.")
 
-        # These three are indexed by Instance.architecture.
-        hosts, batch = ([task.build_host(instance).eval() for instance in task.architectures()], task.example_batch())
-        self.host_parameters = torch.tensor([count_parameters(host) for host in hosts])
-        with seeded("flops", device=task.device), torch.enable_grad():  # inference fast paths go uncounted
-            flops = [count_flops(lambda host=host: task.objective(host, batch)) for host in hosts]  # type: ignore[misc]
-        self.host_flops = (torch.tensor(flops, dtype=torch.float64) / task.objective.batch_size(batch)).clamp(min=1)
+        # These four are indexed by Instance.architecture.
+        sizes, flops = zip(*(_size_and_flops(task, instance) for instance in instances), strict=True)
+        self.host_parameters, self.host_flops = torch.tensor(sizes), torch.tensor(flops, dtype=torch.float64)
         self.budget = budget_of(self.host_parameters, config.env.param_budget, self.sites)
+        budgets = self.budget.tolist() if task.hosts_differ else [int(self.budget.max())]
+        self.catalogs = [
+            Catalog(own, config.actions.blueprints, most) for own, most in zip(sites, budgets, strict=True)
+        ]
+        self.catalogs *= len(instances) // len(sites)
 
-        self.catalog = Catalog(self.sites, config.actions.blueprints, int(self.budget.max()))
-        check_memory(config, self.catalog, int(self.host_parameters.max()))
-        self.choice = choose_engine(task, [self.catalog] * len(hosts), float(self.host_flops.max()))
+        self.catalog = self.catalogs[0]
+        check_memory(config, self.catalog, min(sizes) if task.hosts_differ else max(sizes))
+        self.choice = choose_engine(task, self.catalogs, max(flops))
         log.info("Slots at %s; %s. %s", ", ".join(site.name for site in self.sites), self.choice, self.choice.why)
         torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
         self.engine = self.choice.build()
+
+
+def _size_and_flops(task: Task, instance: Instance) -> tuple[int, float]:
+    """The second is of one example's forward pass."""
+    host, batch = task.build_host(instance).eval(), task.example_batch(instance)
+    with seeded("flops", device=task.device), torch.enable_grad():  # inference fast paths go uncounted
+        flops = count_flops(lambda: task.objective(host, batch))
+    return count_parameters(host), max(flops / task.objective.batch_size(batch), 1)

@@ -1,6 +1,8 @@
 """Which blueprints an env offers at which sites, and what each costs."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from esper.common.errors import EsperError
 from esper.common.randomness import seeded
+from esper.common.records import Record
 from esper.growth.blends import BLENDS, Seed
 from esper.growth.blueprints import BLUEPRINTS, WIDENINGS, find_blueprint
 from esper.growth.sites import Role, Site
@@ -88,16 +91,33 @@ class Catalog:
         with seeded(instance_seed, "seed", slot, self.names[blueprint]):
             return Seed(self.sites[slot], self.blueprints[blueprint], CHOICES["blend"][blend])
 
+
+@dataclass
+class Prices(Record):
+    """Each env's catalog, as tables that start `[env, slot]`."""
+
+    fits: Tensor
+    parameters: Tensor
+    flops: Tensor
+    blend_parameters: Tensor
+
+    @classmethod
+    def of(cls, catalogs: Sequence[Catalog]) -> Self:
+        return cls(*(torch.stack([getattr(catalog, each.name) for catalog in catalogs]) for each in fields(cls)))
+
     def seed_parameters(self, blueprint: Tensor, blend: Tensor) -> Tensor:
         """`[env, slot]`; zero where `blueprint` is -1."""
-        slots = torch.arange(len(self.sites))
-        return (self.parameters[slots, blueprint] + self.blend_parameters[slots, blend]) * (blueprint >= 0)
+        return (_pick(self.parameters, blueprint) + _pick(self.blend_parameters, blend)) * (blueprint >= 0)
 
     def seed_flops(self, blueprint: Tensor) -> Tensor:
-        return self.flops[torch.arange(len(self.sites)), blueprint] * (blueprint >= 0)
+        return _pick(self.flops, blueprint) * (blueprint >= 0)
 
     def plantable(self, budget_left: Tensor, blend: str | None) -> Tensor:
         """`[env, slot, blueprint]`. With the blend still open, there must be room for the largest one."""
         blends = self.blend_parameters
-        extra = blends.amax(-1) if blend is None else blends[:, CHOICES["blend"].index(blend)]
-        return self.fits & (self.parameters + extra[:, None] <= budget_left[:, None, None])
+        extra = blends.amax(-1) if blend is None else blends[..., CHOICES["blend"].index(blend)]
+        return self.fits & (self.parameters + extra[..., None] <= budget_left[:, None, None])
+
+
+def _pick(table: Tensor, choice: Tensor) -> Tensor:
+    return table.gather(-1, choice.clamp(min=0)[..., None])[..., 0]

@@ -14,7 +14,7 @@ from torch import Tensor
 from esper.common.errors import EsperError, unknown
 from esper.common.randomness import generator
 from esper.common.settings import GrowthSettings
-from esper.growth.catalog import Catalog
+from esper.growth.catalog import Catalog, Prices
 from esper.growth.governor import diverged
 from esper.growth.ledger import Measurement, SeedLedger
 from esper.growth.plan import Plan, PlannedSeed
@@ -34,7 +34,7 @@ def percent_fall(entry: Tensor, now: Tensor) -> Tensor:
 
 class Course:
     settings: GrowthSettings
-    catalog: Catalog
+    catalogs: Sequence[Catalog]  # for each env
     host_parameters: Tensor  # [env]
     budget: Tensor
     count: int  # of envs
@@ -53,20 +53,29 @@ class Course:
     def __init__(
         self,
         settings: GrowthSettings,
-        catalog: Catalog,
+        catalogs: Sequence[Catalog],
         host_parameters: Tensor,
         budget: Tensor,
         random_seeds: Sequence[int],
         plans: Sequence[Plan] | None = None,
     ) -> None:
-        """The last four have an entry for each env. The seeds in an env's plan start as fossils."""
-        self.settings, self.catalog, self.host_parameters, self.budget = settings, catalog, host_parameters, budget
+        """All but the settings have an entry for each env. The seeds in an env's plan start as fossils.
+
+        The catalogs name the same blueprints, and have the same role in each slot.
+        """
+        self.settings, self.catalogs, self.host_parameters, self.budget = settings, catalogs, host_parameters, budget
+        self.prices = Prices.of(catalogs)
         self.count, self.length, self.steps = len(random_seeds), settings.steps, 0
         self.state = self._before = self._planned(plans or [[]] * self.count)
         self.ledger = SeedLedger.new(*self.state.stage.shape)
         self.last_op = torch.full((self.count,), int(Op.WAIT))
         self.last_success = torch.ones(self.count, dtype=torch.bool)
         self.noise = _noise(random_seeds, self.length)
+
+    @property
+    def catalog(self) -> Catalog:
+        """The first env's."""
+        return self.catalogs[0]
 
     @property
     def done(self) -> bool:
@@ -124,7 +133,7 @@ class Course:
         state = self.state[env]
         return [
             PlannedSeed(
-                site=self.catalog.sites[slot].name,
+                site=self.catalogs[env].sites[slot].name,
                 blueprint=self.catalog.names[state.blueprint[slot]],
                 blend=CHOICES["blend"][state.blend[slot]],
                 alpha=state.alpha[slot].item(),
@@ -134,21 +143,21 @@ class Course:
         ]
 
     def _planned(self, plans: Sequence[Plan]) -> SlotState:
-        names = [site.name for site in self.catalog.sites]
-        state = SlotState.empty(self.count, len(names))
+        state = SlotState.empty(self.count, len(self.catalog.sites))
         for env, plan in zip(range(self.count), plans, strict=True):
+            names = [site.name for site in self.catalogs[env].sites]
             for seed in plan:
                 if seed.site not in names:
                     raise unknown("slot", seed.site, names)
                 if seed.blueprint not in self.catalog.names:
                     raise unknown("blueprint", seed.blueprint, self.catalog.names)
                 at, blueprint = (env, names.index(seed.site)), self.catalog.names.index(seed.blueprint)
-                if state.stage[at] != Stage.DORMANT or not self.catalog.fits[at[1], blueprint]:
+                if state.stage[at] != Stage.DORMANT or not self.prices.fits[*at, blueprint]:
                     raise EsperError(f"{seed.blueprint} does not fit at {seed.site}, or the slot is named twice.")
                 state.stage[at], state.blueprint[at] = int(Stage.FOSSILIZED), blueprint
                 state.blend[at], state.seed_lr[at] = CHOICES["blend"].index(seed.blend), seed.seed_lr
                 state.alpha[at] = state.alpha_target[at] = seed.alpha
-        costs = self.catalog.seed_parameters(state.blueprint, state.blend).sum(1)
+        costs = self.prices.seed_parameters(state.blueprint, state.blend).sum(1)
         for cost, budget in zip(costs.tolist(), self.budget.tolist(), strict=True):
             if cost > budget:
                 raise EsperError(f"The plan's seeds have {cost:,} parameters, above the budget of {budget:,}.")
@@ -163,8 +172,8 @@ class Course:
             unstable=state.unstable | misfit,
             measured=self.ledger.measurements > 0,
         )
-        self.seed_parameters = self.catalog.seed_parameters(state.blueprint, state.blend)
-        plantable = self.catalog.plantable(self.budget - self.seed_parameters.sum(1), heads.blend)
+        self.seed_parameters = self.prices.seed_parameters(state.blueprint, state.blend)
+        plantable = self.prices.plantable(self.budget - self.seed_parameters.sum(1), heads.blend)
         self.masks = legal_actions(state, plantable, gates, heads, self.catalog.only_adds)
 
 

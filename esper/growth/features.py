@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Self
 
 import torch
@@ -46,7 +47,8 @@ def _stabilized(c: Course) -> Tensor:
 
 
 def _of_sites(describe: Callable[[Site], list[float]]) -> Callable[[Course], Tensor]:
-    return lambda c: torch.tensor([describe(site) for site in c.catalog.sites]).expand(c.count, -1, -1)
+    described = lru_cache(1024)(lambda catalog: torch.tensor([describe(site) for site in catalog.sites]))
+    return lambda c: torch.stack([described(catalog) for catalog in c.catalogs])
 
 
 _LAGS = range(HISTORY - 1, -1, -1)

@@ -42,6 +42,7 @@ class Instance:
 class Task(ABC):
     objective: Objective = Classification()
     mixing = Mixing.FREE  # known for a host that Esper builds
+    hosts_differ = False  # whether each architecture has sites of its own, and not those of the first
 
     def __init__(self, config: GrowthConfig) -> None:
         self.config = config
@@ -88,7 +89,7 @@ class Task(ABC):
         return Instance(derive_seed(seed, pool, index))
 
     def architectures(self) -> list[Instance]:
-        """One instance of each host shape. Every other's weights must fit inside the first's."""
+        """One instance of each host shape. Unless `hosts_differ`, every other's weights fit inside the first's."""
         return [Instance(0)]
 
     def is_unseen(self, instance: Instance) -> bool:
@@ -106,15 +107,15 @@ class Task(ABC):
             raise EsperError(f"Bad config under task.optimizer: {error}") from None
         return optimizer
 
-    def example_batch(self) -> Batch:
-        return next(iter(self.eval_batches(self.architectures()[0], "monitor")))
+    def example_batch(self, instance: Instance | None = None) -> Batch:
+        return next(iter(self.eval_batches(instance or self.architectures()[0], "monitor")))
 
     def site_names(self) -> list[str] | None:
         """Where the slots go, best first. None has them found."""
         return self.config.task.sites
 
-    def find_sites(self) -> list[Site]:
-        host, batch = self.build_host(self.architectures()[0]), self.example_batch()
+    def find_sites(self, instance: Instance | None = None) -> list[Site]:
+        host, batch = self.build_host(instance or self.architectures()[0]), self.example_batch(instance)
         slots, ranked = self.config.slots, self.site_names()
         names = slots.names or (ranked and ranked[: slots.count])
         with seeded("trace", device=self.device):

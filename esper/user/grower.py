@@ -106,7 +106,7 @@ class Grower:
         budget, wanted = budget_of(size, self.options.param_budget, sites), self.options.controller
         catalog = Catalog(sites, blueprints, int(budget))
         self.controller = controller_named(wanted, catalog) if isinstance(wanted, str | Path | None) else wanted
-        self.course = Course(settings, catalog, size, budget, [self.random_seed])
+        self.course = Course(settings, [catalog], size, budget, [self.random_seed])
         self._core = GrowerCore(
             self.model, catalog, settings, self.random_seed, self._optimizers, self._client.constant
         )

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from esper.compiled.format import ABSENT, JOB, LANES, MOMENTS, OP, OWNER, SENSOR, Kind, Tapped, Wanted
+from esper.compiled.format import ABSENT, IGNORED, JOB, LANES, MOMENTS, OP, OWNER, SENSOR, Kind, Loss, Tapped, Wanted
 from esper.compiled.kernels.adam import update
 from esper.compiled.kernels.elementwise import elementwise, elementwise_backward, rectify, rectify_backward, release
 from esper.compiled.kernels.losses import judge
@@ -144,7 +144,9 @@ def _backward(job: Record, tiles: int, first_tile: int, needed: int) -> None:
 def _run_minibatch(job: Record, indices: Pointer, needed: int) -> float:
     """Returns the mean loss. In validation, which takes all its examples as one batch, it adds to the results."""
     used, values, gradients, is_begun = _memory(job)
-    summed, results = 0.0, doubles_at(job.results)
+    summed, results, counted = 0.0, doubles_at(job.results), job.size
+    for example in range(job.size if job.trains and job.loss == Loss.CROSS_ENTROPY else 0):
+        counted -= floats_at(job.targets)[indices[example]] == IGNORED
     for piece in range((tiles_for(job.size) + job.tiles - 1) // job.tiles):
         start = piece * job.tiles * LANES
         examples = min(job.size - start, job.tiles * LANES)
@@ -152,15 +154,17 @@ def _run_minibatch(job: Record, indices: Pointer, needed: int) -> float:
         _load(job, indices + start, examples)
         for row in range(job.rows * job.trains):
             is_begun[row] = 0
-        weight = 1 / job.size if job.trains and _claim(job, job.output, tiles, needed) else 0.0
+        weight = 1 / counted if job.trains and _claim(job, job.output, tiles, needed) else 0.0
         while first_op != ABSENT:
             _forward(job, tiles, first_op, muted)
             for tile in range(tiles):
-                loss, hits = judge(job, values + tile * job.rows, gradients + tile * job.rows, used[tile], weight)
+                loss, hits, answers = judge(
+                    job, values + tile * job.rows, gradients + tile * job.rows, used[tile], weight
+                )
                 summed += loss
                 if not job.trains:
-                    results[2 * max(muted, 0)] += loss
-                    results[2 * max(muted, 0) + 1] += hits
+                    totals = results + 3 * max(muted, 0)
+                    totals[0], totals[1], totals[2] = totals[0] + loss, totals[1] + hits, totals[2] + answers
             # The latest probe comes first, so that each finds all that lies before its seed as it was.
             limit, first_op = job.op_count if muted == ABSENT else first_op, ABSENT
             for number in range(1, job.owner_count * (1 - job.trains)):
@@ -169,7 +173,7 @@ def _run_minibatch(job: Record, indices: Pointer, needed: int) -> float:
                     muted, first_op = number, probe
         if job.trains:
             _backward(job, tiles, start // LANES, needed)
-    return summed / job.size
+    return summed / counted
 
 
 @inlined
