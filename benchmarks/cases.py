@@ -1,7 +1,7 @@
 """The workloads that the benchmark times."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 

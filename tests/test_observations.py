@@ -12,7 +12,7 @@ from esper.controllers.tamiyo import FEATURES, PolicySpec, Tamiyo
 from esper.env.rollout import collect
 from esper.growth.features import BASE_FEATURES, SLOT_FEATURES, Features
 from esper.growth.plan import PlannedSeed
-from esper.growth.sensors import SENSORS, Moments
+from esper.growth.sensors import SENSORS, Moments, sensors_of
 from esper.lifecycle.actions import Op
 from esper.lifecycle.state import Stage
 
@@ -100,7 +100,7 @@ def test_sensors_against_known_answers():
     gradient[:, :, ::2] = 0
     one_signal = torch.randn(1, 1, 1, 2000).expand(1, 4, 6, -1)
     moments = Moments.of(one_signal, gradient, 2 * gradient, change=-gradient / 0.3, penalty=0.15)
-    read = dict(zip(SENSORS, moments.sensors(0.15)[0].tolist(), strict=True))
+    read = dict(zip(SENSORS, sensors_of(torch.stack(moments, -1), 0.15)[0].tolist(), strict=True))
     expected = {"effective_rank": 1 / 4, "neighbour_correlation": 1, "gradient_coverage": 0.5, "seed_fit": 1}
     expected |= {"position_dependence": 0, "gradient_leak": np.log(2), "gradient_neighbour_correlation": 0}
     assert {name: read[name] for name in expected} == pytest.approx(expected, abs=1e-4)

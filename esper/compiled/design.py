@@ -9,7 +9,7 @@ import numpy as np
 from torch import nn
 
 from esper.common.settings import SeedRules
-from esper.compiled.format import JOB, LANES, SENSOR, Loss
+from esper.compiled.format import LANES, PROGRAM, SENSOR, Loss
 from esper.compiled.linking import Part, Place, Program, link
 from esper.compiled.ops import Fragment, Joint, Unsupported, Value
 from esper.compiled.tracing import lower
@@ -45,13 +45,13 @@ class Data:
 
 @dataclass
 class Plan:
-    """A program, and a JOB that lacks only the weights, the examples and a place for the results."""
+    """A program, with all that is needed to run it."""
 
     program: Program
-    job: np.ndarray
+    record: bytes  # a PROGRAM
     scratch_rows: int
     learns: list[np.ndarray | None]  # for each owner's segments
-    tables: tuple[np.ndarray, ...]  # which the job points to
+    tables: tuple[np.ndarray, ...]  # which the record points to
 
 
 class SeedDesign:
@@ -137,7 +137,7 @@ class Design:
             sensors[slot] = scratch_rows, width, size // width, examples
             scratch_rows += 4 * _tiles(examples) * size
 
-        job, outputs = np.zeros((), JOB), np.ascontiguousarray(fragment.output.index.ravel(), np.int32)
+        job, outputs = np.zeros((), PROGRAM), np.ascontiguousarray(fragment.output.index.ravel(), np.int32)
         fields = {"trains": trains, "ops": program.ops.ctypes.data, "op_count": len(program.ops), "rows": rows}
         fields |= {"owner_count": len(layouts), "sensors": sensors.ctypes.data, "sensor_count": len(sensors)}
         fields |= {"tiles": tiles, "loss": self.data.loss, "output_table": outputs.ctypes.data, "outputs": len(outputs)}
@@ -148,7 +148,7 @@ class Design:
             layout and np.array([at in wanted and at in used for at in layout.segments["offset"].tolist()])
             for layout, wanted, used in zip(layouts, learned, program.used, strict=True)
         ]
-        return Plan(program, job, scratch_rows, learns, (sensors, outputs))
+        return Plan(program, job.tobytes(), scratch_rows, learns, (sensors, outputs))
 
     def _is_watched(self, op: object) -> bool:
         return isinstance(op, Joint) and op.branch in (None, self.catalog.sites[op.slot].watched_pair)

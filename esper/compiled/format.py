@@ -98,18 +98,23 @@ OWNER = _record(
     clip=np.float32,
 )
 SENSOR = _record("store width positions examples")  # `store` is a row of the scratch memory
-JOB = _record(
-    "trains learns taps "  # it trains or validates; it updates weights; the sensors read the last minibatch
-    "ops op_count owners owner_count sensors sensor_count "  # addresses, and lengths
+PROGRAM = _record(
+    "trains "  # else it validates
+    "ops op_count sensors sensor_count owner_count "  # addresses, and lengths
     "rows tiles "  # in a tile; in a pass
-    "loss output_table outputs "
-    "inputs targets "  # addresses of float32 [example, feature] and [example, target]
-    "indices batches size first "  # the address of int64 [batch, size]; the number of the first minibatch in its step
-    "scratch "  # an address
-    "results "  # that of float32 [minibatch, 1 + owner], losses and norms; or float64 [owner, 3], as from `judge`
-    "moments",  # that of float32 [slot, moment]
+    "loss output_table outputs",
     input=OPERAND,
     target=OPERAND,
     output=OPERAND,
     penalty=np.float32,  # on an isolated seed's squared output
 )
+WORK = _record(
+    "inputs targets "  # addresses of float32 [example, feature] and [example, target]
+    "indices batches size "  # the address of int64 [batch, size]
+    "owners "  # an address
+    "results "  # that of float32 [minibatch, 1 + owner], losses and norms; or of float64 [owner, 3], as from `judge`
+    "moments "  # that of float32 [slot, moment]; 0 unless the sensors are to read the last minibatch
+    "first learns "  # the first minibatch's number in its step; whether weights are updated
+    "scratch"  # an address
+)
+JOB = np.dtype([(name, part[name]) for part in (WORK, PROGRAM) for name in part.names or ()], align=True)

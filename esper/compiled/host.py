@@ -2,20 +2,22 @@
 
 import math
 import threading
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from esper.compiled.design import Design, Held, Plan
-from esper.compiled.format import ABSENT, JOB, LANES, MOMENTS, OWNER
+from esper.compiled.format import ABSENT, LANES, MOMENTS, OWNER
 from esper.compiled.library import load_kernels
 from esper.compiled.weights import Weights
 from esper.growth.reports import Training
-from esper.growth.sensors import Moments
+from esper.growth.sensors import sensors_of
 
 _of_this_thread = threading.local()
 
@@ -28,8 +30,14 @@ class Examples:
 
     @classmethod
     def of(cls, inputs: Tensor, targets: Tensor, batches: int = 1) -> Self:
-        arrays = (each.detach().float().contiguous().numpy() for each in (inputs.movedim(1, -1), targets))
-        return cls(*arrays, np.arange(len(inputs)).reshape(batches, -1))
+        given = inputs.numpy().transpose(0, *range(2, inputs.ndim), 1), targets.numpy()
+        arrays = [np.ascontiguousarray(each, np.float32) for each in given]
+        return cls(arrays[0], arrays[1], np.arange(len(arrays[0])).reshape(batches, -1))
+
+    @cached_property
+    def fields(self) -> tuple[int, ...]:
+        """The start of a WORK record."""
+        return self.inputs.ctypes.data, self.targets.ctypes.data, self.indices.ctypes.data, *self.indices.shape
 
 
 class Readings:
@@ -43,27 +51,25 @@ class Readings:
 
     def training(self, examples: Tensor, penalty: float) -> Training:
         minibatches = torch.from_numpy(self.minibatches)
-        sensors = Moments(*torch.from_numpy(self.moments).unbind(-1)).sensors(penalty)
+        sensors = sensors_of(torch.from_numpy(self.moments), penalty)
         return Training(
             minibatches[..., 0], minibatches[..., 2:].mT, torch.from_numpy(self.movement), sensors, examples
         )
 
 
-@dataclass
-class Job:
-    record: np.ndarray
+class Job(NamedTuple):
+    record: bytes  # a JOB
     scratch_rows: int
     kept_alive: tuple[Any, ...]  # all that the record points to
 
 
 def run_jobs(jobs: Sequence[Job]) -> None:
     """In turn, in one call that releases the GIL."""
-    scratch, rows = getattr(_of_this_thread, "scratch", ()), max(job.scratch_rows for job in jobs)
-    if len(scratch) < rows:
-        scratch = _of_this_thread.scratch = torch.zeros(rows * 5 // 4, LANES).numpy()
-    records = np.frombuffer(bytearray().join(job.record.data for job in jobs), JOB)
-    records["scratch"] = scratch.ctypes.data  # type: ignore[union-attr]
-    load_kernels()(records.ctypes.data, len(records))
+    scratch, rows = getattr(_of_this_thread, "scratch", None), max(job.scratch_rows for job in jobs)
+    if scratch is None or scratch.shape[0] < rows:
+        scratch = _of_this_thread.scratch = torch.zeros(rows * 5 // 4, LANES)
+    records = np.frombuffer(bytearray().join(job.record for job in jobs), np.int64)
+    load_kernels()(records.ctypes.data, len(jobs), scratch.data_ptr())
 
 
 class CompiledHost:
@@ -92,17 +98,16 @@ class CompiledHost:
         assert weights is not None
         weights.write(module, optimizer)
 
-    def snapshot(self) -> list[Weights | None]:
-        return [weights and weights.copy() for weights in self.weights]
+    def snapshot(self) -> None:
+        for weights in filter(None, self.weights):
+            weights.snapshot()
 
-    def restore(self, snapshot: Sequence[Weights | None]) -> None:
-        self.weights = [saved and saved.copy() for saved in snapshot]
+    def restore(self) -> None:
+        for weights in filter(None, self.weights):
+            weights.restore()
 
-    def movement(self, snapshot: Sequence[Weights | None]) -> list[float]:
-        """The root mean square change of each seed's weights."""
-        return [
-            now.distance(then) if now and then else 0 for now, then in zip(self.weights[1:], snapshot[1:], strict=True)
-        ]
+    def movement(self) -> list[float]:
+        return [weights.movement() if weights else 0 for weights in self.weights[1:]]
 
     def training_job(
         self, examples: Examples, settings: Sequence[np.ndarray] | None, readings: Readings, env: int, first: int = 0
@@ -118,12 +123,11 @@ class CompiledHost:
                 weights.segments["learns"] = learns
                 for name in counted * (settings is not None):
                     weights.counts[name] += batches
-        job = self._job(plan, examples, self._owners(settings, ()), readings.minibatches[env])
-        job.record["first"], job.record["learns"] = first, settings is not None
-        job.record["taps"] = first + batches == readings.minibatches.shape[1]
-        job.record["moments"] = readings.moments[env].ctypes.data
-        job.kept_alive += (settings,)
-        return job
+        adam = [(each.ctypes.data, each.shape[1]) for each in settings or ()]
+        owners, results = self._owners(adam, ()), readings.minibatches[env]
+        moments = readings.moments[env].ctypes.data if first + batches == len(results) else 0
+        work = owners.ctypes.data, results.ctypes.data, moments, first, settings is not None
+        return self._job(plan, examples, work, (owners, readings, settings))
 
     def validation_job(self, examples: Examples, probed: Sequence[bool], readings: Readings, env: int) -> Job:
         """It adds to the totals."""
@@ -131,21 +135,18 @@ class CompiledHost:
         probes = [
             start if wanted else ABSENT for start, wanted in zip(plan.program.probes, [False, *probed], strict=True)
         ]
-        return self._job(plan, examples, self._owners(None, probes), readings.totals[env])
+        owners = self._owners((), probes)
+        work = owners.ctypes.data, readings.totals[env].ctypes.data, 0, 0, False
+        return self._job(plan, examples, work, (owners, readings))
 
-    def _owners(self, settings: Sequence[np.ndarray] | None, probes: Sequence[int]) -> np.ndarray:
+    def _owners(self, adam: Sequence[tuple[int, int]], probes: Sequence[int]) -> np.ndarray:
         records = []
         columns = self.weights, [1.0, *self.alphas], [1.0, *self.lr_scales], self._clips
         for owner, (weights, *numbers) in enumerate(zip(*columns, strict=True)):
-            adam = (0, 0) if settings is None else (settings[owner > 0].ctypes.data, settings[owner > 0].shape[1])
-            records.append(
-                (*(weights.addresses if weights else (0,) * 4), *adam, probes[owner] if probes else ABSENT, *numbers)
-            )
+            state, settings = weights.addresses if weights else (0, 0, 0, 0), adam[owner > 0] if adam else (0, 0)
+            records.append((*state, *settings, probes[owner] if probes else ABSENT, *numbers))
         return np.array(records, OWNER)
 
-    def _job(self, plan: Plan, examples: Examples, owners: np.ndarray, results: np.ndarray) -> Job:
-        record = plan.job.copy()
-        for name, array in (*vars(examples).items(), ("owners", owners), ("results", results)):
-            record[name] = array.ctypes.data
-        record["batches"], record["size"] = examples.indices.shape
-        return Job(record, plan.scratch_rows, (plan, examples, owners, results, *self.weights))
+    def _job(self, plan: Plan, examples: Examples, work: tuple[int, ...], pointed_to: tuple[Any, ...]) -> Job:
+        record = array("q", (*examples.fields, *work, 0)).tobytes() + plan.record
+        return Job(record, plan.scratch_rows, (plan, examples, *pointed_to, *self.weights))

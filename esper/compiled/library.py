@@ -24,14 +24,14 @@ _HERE, _ENTRY, _DIGEST_SIZE = Path(__file__).parent, "esper_run", 32
 
 
 @cache
-def load_kernels() -> Callable[[int, int], None]:
+def load_kernels() -> Callable[[int, int, int], None]:
     """`kernels.step.run`."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _this_machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(_machine_code()))
     engine.finalize_object()
-    run: Any = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(engine.get_function_address(_ENTRY))
+    run: Any = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(engine.get_function_address(_ENTRY))
     run.engine = engine  # which owns the code
     return run
 
@@ -87,7 +87,7 @@ def _compile() -> bytes:
 
     from esper.compiled.kernels.step import run
 
-    compiled = numba.cfunc("void(int64, int64)", error_model="numpy")(run)
+    compiled = numba.cfunc("void(int64, int64, int64)", error_model="numpy")(run)
     module, machine = llvm.parse_assembly(compiled.inspect_llvm()), _this_machine()
     for each in (*module.functions, *module.global_variables):
         if each.name == compiled.native_name:

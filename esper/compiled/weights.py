@@ -1,6 +1,5 @@
 """A module's weights and Adam's state for them, in the flat form that the kernels update."""
 
-import copy
 import math
 from collections.abc import Iterator
 from functools import cache
@@ -46,27 +45,34 @@ class Layout:
 class Weights:
     """Of a host or a seed."""
 
-    def __init__(self, layout: Layout, module: nn.Module) -> None:
+    def __init__(self, layout: Layout, source: "nn.Module | Weights") -> None:
         self.layout, self.segments = layout, layout.segments.copy()
         self.state = torch.zeros(4, layout.size).numpy()  # torch aligns it, as the kernels need
-        self.read(module)
+        self.addresses = (
+            self.state.ctypes.data,
+            layout.size,
+            self.segments.ctypes.data,
+            len(self.segments),
+        )  # for an OWNER
+        self.counts: dict[str, int]  # BatchNorm's
+        if isinstance(source, Weights):
+            self.state[0], self.counts = source.state[0], source.counts.copy()
+        else:
+            self.read(source)
 
-    def copy(self) -> "Weights":
-        other = copy.copy(self)
-        other.state = torch.from_numpy(self.state).clone().numpy()
-        other.segments, other.counts = self.segments.copy(), self.counts.copy()
-        return other
+    def snapshot(self) -> None:
+        self._saved = self.state[:3].copy(), self.segments["steps"].copy(), self.counts.copy()
 
-    @property
-    def addresses(self) -> tuple[int, ...]:
-        """The start of an OWNER record."""
-        return self.state.ctypes.data, self.layout.size, self.segments.ctypes.data, len(self.segments)
+    def restore(self) -> None:
+        self.state[:3], self.segments["steps"], counts = self._saved
+        self.counts = counts.copy()
 
-    def distance(self, other: "Weights") -> float:
-        """The root mean square difference of the trainable parameters."""
+    def movement(self) -> float:
+        """The root mean square change of the trainable parameters since the snapshot."""
         end = self.layout.parameters_end
         with np.errstate(all="ignore"):  # a seed may have exploded
-            return math.sqrt(np.square(self.state[0, :end] - other.state[0, :end]).sum() / self.layout.trainable_count)
+            change = self.state[0, :end] - self._saved[0][0, :end]
+            return math.sqrt((change * change).sum() / self.layout.trainable_count)
 
     def forget_moments(self) -> None:
         self.state[1:3], self.segments["steps"] = 0, 0
@@ -135,6 +141,6 @@ def adam_settings(group: dict[str, Any]) -> tuple[float, ...]:
 
 def scheduled(groups: list[dict[str, Any]], factors: list[float]) -> np.ndarray:
     """ADAM `[minibatch, group]`."""
-    settings = np.tile(np.array([adam_settings(group) for group in groups], ADAM), (len(factors), 1))
+    settings = np.array([[adam_settings(group) for group in groups]], ADAM).repeat(len(factors), 0)
     settings["lr"] *= np.array(factors)[:, None]
     return settings

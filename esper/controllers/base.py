@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Protocol, runtime_checkable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,6 +24,9 @@ class Options(Section):
 
     def indices(self) -> list[int]:
         return [values.index(getattr(self, head)) for head, values in CHOICES.items()]
+
+
+_DEFAULTS = Options().model_dump()
 
 
 @runtime_checkable
@@ -55,25 +59,29 @@ def first_legal(observation: Observation, wishes: Sequence[tuple[Op, Tensor | bo
     such as `blueprint="mlp"`, is a value, or indices that broadcast likewise. One that is masked gives way to the
     next legal one.
     """
-    masks, envs = observation.masks, torch.arange(observation.envs)
-    action = torch.zeros(len(envs), len(HEADS), dtype=torch.long)
-    for op, wanted in reversed(wishes):
-        priority, slot = (torch.as_tensor(wanted).float() * masks.slot[:, op]).max(1)
-        action[priority > 0, 0], action[priority > 0, 1] = int(op), slot[priority > 0]
-    legal, preferred = masks.option[envs, action[:, 1]], _indices(observation, options)[envs, action[:, 1]]
+    masks, of_op = observation.masks, observation.masks.slot.unbind(1)
+    wishes = [*wishes, (Op.WAIT, True)]
+    priorities = torch.stack([torch.as_tensor(wanted) * of_op[op] for op, wanted in wishes], 1).float()
+    is_legal = (priorities > 0).any(2)
+    if observation.step and not is_legal[:, :-1].any():  # the first step goes on, to check the options
+        return torch.zeros(observation.envs, len(HEADS), dtype=torch.long)
+    envs, first = torch.arange(observation.envs), is_legal.byte().argmax(1)
+    op, slot = torch.tensor([int(op) for op, _ in wishes]).take(first), priorities[envs, first].argmax(1)
+    legal, preferred = masks.option[envs, slot], _indices(observation, options)[envs, slot]
     distance = (torch.arange(legal.shape[-1]) - preferred[..., None]) % legal.shape[-1]
-    action[:, 2:] = distance.masked_fill(~legal, legal.shape[-1]).argmin(-1)
-    return action
+    return torch.column_stack([op, slot, torch.where(legal, distance, legal.shape[-1]).argmin(-1)])
 
 
 def _indices(observation: Observation, options: dict[str, Any]) -> Tensor:
     """`[env, slot, option head]`."""
     values = {"blueprint": observation.blueprints, **CHOICES}
-    indices = torch.zeros(observation.envs, len(observation.sites), len(OPTION_HEADS), dtype=torch.long)
-    for head, choice in (Options().model_dump() | options).items():
+    indices = np.zeros((observation.envs, len(observation.sites), len(OPTION_HEADS)), np.int64)
+    for head, choice in (_DEFAULTS | options).items():
         if head not in values:
             raise unknown("option", head, values)
         if not isinstance(choice, Tensor) and choice not in values[head]:
             raise unknown(head, str(choice), map(str, values[head]))
-        indices[..., OPTION_HEADS.index(head)] = choice if isinstance(choice, Tensor) else values[head].index(choice)
-    return indices
+        indices[..., OPTION_HEADS.index(head)] = (
+            choice.numpy() if isinstance(choice, Tensor) else values[head].index(choice)
+        )
+    return torch.from_numpy(indices)

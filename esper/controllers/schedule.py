@@ -31,8 +31,8 @@ class FixedSchedules:
     def reset(self, observation: Observation) -> None:
         slots = len(observation.sites)
         never = [observation.steps, *[0] * (2 + len(CHOICES))]
-        table = [[never] * slots for _ in self.schedules]
-        for row, schedule in zip(table, self.schedules, strict=True):
+        table = [[never] * slots for _ in self.schedules[: observation.envs]]
+        for row, schedule in zip(table, self.schedules, strict=False):
             for seed in schedule:
                 if not -slots <= seed.slot < slots or row[seed.slot] is not never:
                     raise EsperError(f"The schedule names slot {seed.slot} twice, or beyond the host's {slots}.")
@@ -53,7 +53,9 @@ class FixedSchedules:
 
 def _first_fit(seed: Planting, observation: Observation) -> int:
     wanted = [seed.blueprint] if isinstance(seed.blueprint, str) else seed.blueprint
-    fitting = [name for name, fits in zip(observation.blueprints, observation.fits[seed.slot], strict=True) if fits]
+    fitting = [
+        name for name, fits in zip(observation.blueprints, observation.fits[seed.slot].tolist(), strict=True) if fits
+    ]
     for name in wanted:
         if find_blueprint(name).name in fitting:
             return observation.blueprints.index(name)

@@ -21,6 +21,7 @@ from esper.growth.reports import Report, Seeds
 from esper.tasks.base import IndexedTask, Instance, Split
 
 _READ_AT_ONCE = 2**22  # input values, of one instance
+_KEPT = 2**18  # likewise, from step to step
 Load = list[Callable[[int], Job]]  # examples in memory; each function makes one env's job on some of them
 
 
@@ -32,6 +33,8 @@ class CompiledEngine(LocalEngine):
         super().__init__(task, [design.catalog for design in designs])
         self._designs, self._threads = designs, threads
         self._pool = ThreadPoolExecutor(threads, "esper-env")
+        host_group = task.build_optimizer([nn.Parameter(torch.zeros(1))]).param_groups[0]
+        self._groups = host_group, seed_group(task.config.task.seed_lr)
         load_kernels()
 
     def close(self) -> None:
@@ -41,14 +44,16 @@ class CompiledEngine(LocalEngine):
     def _build_hosts(self) -> None:
         self._envs_on: dict[Instance, list[int]] = defaultdict(list)
         self._new_seeds: dict[tuple[Instance, int, int, int], Weights] = {}
+        self._monitored: dict[Instance, Examples] = {}
         self._hosts, weights = [], {}
         for env, instance in enumerate(self.instances):
             design = self._designs[instance.architecture]
             if instance not in weights:
                 weights[instance] = Weights(design.layout, self.task.build_host(instance))
             self._envs_on[instance].append(env)
-            self._hosts.append(CompiledHost(design, weights[instance].copy(), self.config.host_grad_clip))
-        self._host_group = self.task.build_optimizer([nn.Parameter(torch.zeros(1))]).param_groups[0]
+            self._hosts.append(
+                CompiledHost(design, Weights(design.layout, weights[instance]), self.config.host_grad_clip)
+            )
 
     def _match(self, seeds: Seeds) -> None:
         columns = (column.tolist() for column in (seeds.blueprint, seeds.blend, seeds.alpha, seeds.lr_scale))
@@ -66,12 +71,11 @@ class CompiledEngine(LocalEngine):
         if key not in self._new_seeds:
             seed = design.catalog.build(slot, blueprint, blend, instance.seed)
             self._new_seeds[key] = Weights(design.seed(slot, blueprint, blend).layout, seed)
-        return self._new_seeds[key].copy()
+        return Weights(self._new_seeds[key].layout, self._new_seeds[key])
 
     def _report(self, seeds: Seeds, step: int, split: Split, learn: bool) -> Report:
         factors, probes = self.task.lr_factors(step), seeds.probe.tolist()
-        groups = self._host_group, seed_group(self.task.config.task.seed_lr)
-        settings = [scheduled([group], factors) for group in groups] if learn else None
+        settings = [scheduled([group], factors) for group in self._groups] if learn else None
         readings = Readings(*seeds.probe.shape, len(factors) if learn else 1)
         trained, validated = [0] * len(self._hosts), [0] * len(self._hosts)
 
@@ -101,7 +105,7 @@ class CompiledEngine(LocalEngine):
 
         self._run(loads)
         for env, host in enumerate(self._hosts if learn else ()):
-            readings.movement[env] = host.movement(self._saved[env])
+            readings.movement[env] = host.movement()
         training_report = readings.training(torch.tensor(trained), self.config.output_penalty)
         return Report(training_report, validation_of(seeds, *_totals(readings, validated)))
 
@@ -117,10 +121,15 @@ class CompiledEngine(LocalEngine):
             counts[env] += examples.indices.size
             return self._hosts[env].validation_job(examples, probes[env], readings, env)
 
+        if split == "monitor" and instance in self._monitored:
+            yield [partial(job, self._monitored[instance])]
+            return
         source, indices = self.task.eval_rows(instance, split)
         for number, rows in enumerate(indices.split(self._examples_at_once(instance))):
             with seeded(instance.seed, "evaluate", *[number] * bool(number)):
                 examples = Examples.of(*source.take(rows))
+            if split == "monitor" and len(rows) == len(indices) and examples.inputs.size <= _KEPT:
+                self._monitored[instance] = examples
             yield [partial(job, examples)]
 
     def _examples_at_once(self, instance: Instance) -> int:
@@ -153,11 +162,12 @@ class CompiledEngine(LocalEngine):
                 future.result()
 
     def _snapshot(self) -> None:
-        self._saved = [host.snapshot() for host in self._hosts]
+        for host in self._hosts:
+            host.snapshot()
 
     def _restore(self, envs: Tensor) -> None:
         for env in envs.nonzero().flatten().tolist():
-            self._hosts[env].restore(self._saved[env])
+            self._hosts[env].restore()
 
     def _copy_host(self, env: int) -> nn.Module:
         host = self.task.build_host(self.instances[env])

@@ -67,11 +67,11 @@ class Episodes(Course):
         before = self.standing
         self.act(action)
         split: Split = "validation" if self.steps + 1 == self.length else "monitor"
-        report = self.engine.step(self.seeds, self.steps, split)
-        self._charge_flops(report)
+        report = self.engine.step(seeds := self.seeds, self.steps, split)
+        self._charge_flops(report, seeds.probe)
         now = self._measure(report, split)
         tripped = self.diverged(now)
-        if tripped.any() and split != "monitor":  # the earlier losses are of fewer examples, perhaps easier ones
+        if split != "monitor" and tripped.any():  # the earlier losses are of fewer examples, perhaps easier ones
             like_with_like = replace(now, loss=self.measure_whole("monitor")[0].loss[:, 0])
             tripped &= self.diverged(like_with_like) | ~now.loss.isfinite()
         if tripped.any():
@@ -112,12 +112,12 @@ class Episodes(Course):
     def _measure(self, report: Report, split: Split) -> Measurement:
         return Measurement.of(report, self._quality(report.validation, split), self.settings.lifecycle)
 
-    def _charge_flops(self, report: Report) -> None:
+    def _charge_flops(self, report: Report, probed: Tensor) -> None:
         # A backward pass costs two forward ones. A probe is priced as a whole forward pass on every engine.
         trained, validated = 3 * report.training.examples, report.validation.examples
         per_seed = self.prices.seed_flops(self.state.blueprint)
         blended = (per_seed * self.state.blended).sum(1)
-        probes = self.seeds.probe.sum(1) * (self._host_flops + blended)
+        probes = probed.sum(1) * (self._host_flops + blended)
         self.seed_flops = self.seed_flops + trained * per_seed.sum(1) + validated * (blended + probes)
         self.host_flops = self.host_flops + (trained + validated) * self._host_flops
         if self.steps == 0:

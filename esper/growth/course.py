@@ -64,7 +64,7 @@ class Course:
         The catalogs name the same blueprints, and have the same role in each slot.
         """
         self.settings, self.catalogs, self.host_parameters, self.budget = settings, catalogs, host_parameters, budget
-        self.prices = Prices.of(catalogs)
+        self.prices, self._priced = Prices.of(catalogs), torch.empty(0)
         self.count, self.length, self.steps = len(random_seeds), settings.steps, 0
         self.state = self._before = self._planned(plans or [[]] * self.count)
         self.ledger = SeedLedger.new(*self.state.stage.shape)
@@ -165,16 +165,21 @@ class Course:
 
     def _update_gates(self) -> None:
         gates, heads, state = self.settings.lifecycle, self.settings.actions, self.state
-        misfit = state.active & ~state.blended & (self.now.sensors[..., _SEED_FIT] < gates.unstable_fit)
+        active = state.active
+        misfit = active & ~state.blended & (self.now.sensors[..., _SEED_FIT] < gates.unstable_fit)
         self.state = state = replace(
             state,
-            healthy=state.active & (self.ledger.health >= gates.min_gradient_health),
+            healthy=active & (self.ledger.health >= gates.min_gradient_health),
             unstable=state.unstable | misfit,
             measured=self.ledger.measurements > 0,
         )
-        self.seed_parameters = self.prices.seed_parameters(state.blueprint, state.blend)
-        plantable = self.prices.plantable(self.budget - self.seed_parameters.sum(1), heads.blend)
-        self.masks = legal_actions(state, plantable, gates, heads, self.catalog.only_adds)
+        if state.blueprint is not self._priced:  # few steps plant or remove anything
+            self._priced, self.seed_parameters = (
+                state.blueprint,
+                self.prices.seed_parameters(state.blueprint, state.blend),
+            )
+            self._plantable = self.prices.plantable(self.budget - self.seed_parameters.sum(1), heads.blend)
+        self.masks = legal_actions(state, self._plantable, gates, heads, self.catalog.only_adds)
 
 
 def _noise(random_seeds: Sequence[int], steps: int) -> Tensor:

@@ -84,38 +84,43 @@ class SeedLedger(Record):
 
     def after(self, old: SlotState, new: SlotState, before: Measurement, now: Measurement) -> "SeedLedger":
         """The ledger after a step that went from `old` and `before` to `new` and `now`."""
-        probed = new.blended & new.live
-        contribution = torch.where(probed, now.contribution, self.contribution)
+        blended = new.blended
+        is_probed = blended & new.live
+        probed, contribution = is_probed.float(), torch.where(is_probed, now.contribution, self.contribution)
         measurements = self.measurements + probed
         alpha_gap = (new.alpha - self.mean_alpha) * probed
         contribution_gap = (contribution - self.mean_contribution) * probed
-        share = 1 / measurements.clamp(min=1)
+        share = measurements.clamp(min=1).reciprocal()
+        rest = 1 - share
 
         alpha_change = new.alpha - old.alpha
         variance_change = _relative_change(before.train_variance, now.train_variance)[:, None]
-        same_stage = new.stage == old.stage
+        same_stage = (new.stage == old.stage).float()
         updated = SeedLedger(
             contribution=contribution,
             contribution_change=contribution - self.contribution,
             measurements=measurements,
-            since_measured=(self.since_measured + 1) * ~probed,
+            since_measured=(self.since_measured + 1) * ~is_probed,
             health=1 - now.vanishing - now.exploding,
             previous_health=self.health,
             alpha_stability=torch.where(
                 alpha_change != 0, (variance_change / alpha_change).tanh(), self.alpha_stability
             ),
-            blended_steps=self.blended_steps + new.blended,
+            blended_steps=self.blended_steps + blended,
             stage_steps=self.stage_steps * same_stage + 1,
             stage_gain=self.stage_gain * same_stage + (now.quality - before.quality)[:, None],
             movement=now.movement,
             convergence=-_relative_change(self.movement, now.movement) * (self.movement > 0),
             mean_alpha=self.mean_alpha + alpha_gap * share,
             mean_contribution=self.mean_contribution + contribution_gap * share,
-            alpha_spread=self.alpha_spread + alpha_gap.square() * (1 - share),
-            contribution_spread=self.contribution_spread + contribution_gap.square() * (1 - share),
-            covariance=self.covariance + alpha_gap * contribution_gap * (1 - share),
+            alpha_spread=self.alpha_spread + alpha_gap.square() * rest,
+            contribution_spread=self.contribution_spread + contribution_gap.square() * rest,
+            covariance=self.covariance + alpha_gap * contribution_gap * rest,
         )
-        return updated.replaced_where(~new.active, self.new(*probed.shape))
+        return SeedLedger(*torch.stack(list(vars(updated).values())).where(new.active, _NEW_LEDGER))
+
+
+_NEW_LEDGER = torch.stack(list(vars(SeedLedger.new(1, 1)).values()))
 
 
 def _relative_change(before: Tensor, now: Tensor) -> Tensor:

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -56,11 +57,13 @@ class Moments(NamedTuple):
             seed_loss=_dot(gradient.add(change, alpha=penalty), change),
         )
 
-    def sensors(self, penalty: float) -> Tensor:
-        """`[..., sensor]`."""
-        powers = ("power", "spread", "between", "squared_covariance", "gradient_power", "leak_power")
-        above_zero = self._replace(**{name: getattr(self, name) + _TINY for name in powers})
-        return torch.stack([sensor(above_zero, penalty) for sensor in SENSORS.values()], -1).nan_to_num(0, 0, 0)
+
+def sensors_of(moments: Tensor, penalty: float) -> Tensor:
+    """`[..., sensor]` from `[..., moment]`. In NumPy, whose calls cost less, as there are only a few numbers."""
+    named = Moments(*np.moveaxis(moments.numpy() + _FLOORS, -1, 0))
+    with np.errstate(all="ignore"):
+        readings = np.stack([sensor(named, penalty) for sensor in SENSORS.values()], -1)
+    return torch.from_numpy(readings).nan_to_num(0, 0, 0)
 
 
 def _dot(left: Tensor, right: Tensor) -> Tensor:
@@ -75,22 +78,24 @@ def _with_neighbours(values: Tensor) -> Tensor:
     return _dot(values[:, :, 1:], values[:, :, :-1])
 
 
-def _seed_fit(moments: Moments, penalty: float) -> Tensor:
+def _seed_fit(moments: Moments, penalty: float) -> Any:
     """The share that the seed has reached of the best possible fall in its loss."""
-    return (-4 * penalty * moments.seed_loss / moments.gradient_power).nan_to_num(-10).clamp(min=-10)
+    return np.fmax(-4 * penalty * moments.seed_loss / moments.gradient_power, -10)
 
 
-SENSORS: dict[str, Callable[[Moments, float], Tensor]] = {
-    "gradient_size": lambda m, _: m.gradient_power.log10() / 2,
-    "activation_size": lambda m, _: m.power.log10() / 2,
+_DIVISORS = ("power", "spread", "between", "squared_covariance", "gradient_power", "leak_power")
+_FLOORS = np.array([_TINY * (name in _DIVISORS) for name in Moments._fields], np.float32)
+SENSORS: dict[str, Callable[[Moments, float], Any]] = {
+    "gradient_size": lambda m, _: np.log10(m.gradient_power) / 2,
+    "activation_size": lambda m, _: np.log10(m.power) / 2,
     "live_units": lambda m, _: m.live_units,
     "gradient_coverage": lambda m, _: m.coverage,
-    "effective_rank": lambda m, _: m.trace.square() / m.squared_covariance / m.highest_rank,
+    "effective_rank": lambda m, _: m.trace * m.trace / m.squared_covariance / m.highest_rank,
     "neighbour_correlation": lambda m, _: m.neighbours / m.spread,
     "gradient_neighbour_correlation": lambda m, _: m.gradient_neighbours / m.gradient_power,
     "position_dependence": lambda m, _: m.between / (m.between + m.spread),
     "seed_fit": _seed_fit,
-    "gradient_leak": lambda m, _: (m.leak_power / m.gradient_power).sqrt().log1p(),
+    "gradient_leak": lambda m, _: np.log1p(np.sqrt(m.leak_power / m.gradient_power)),
 }
 
 
@@ -127,11 +132,12 @@ class Tap:
         return grown
 
     def read(self, penalty: float) -> Tensor:
-        """`[env, sensor]`."""
+        """`[env, sensor]`, on the CPU."""
         self.entry = None  # its hook holds this tap, in a cycle that the garbage collector cannot see
         kept = self._tensors
         if "features" not in kept:  # the host skipped this site
             return torch.zeros(1, len(SENSORS))
         zeros = torch.zeros_like(kept["features"])  # no seed here, or no path from here to the loss
         after, before = (kept.get(name, zeros) * self._batch_size for name in ("gradient", "gradient_before"))
-        return Moments.of(kept["features"], after, before, kept.get("change", zeros), penalty).sensors(penalty)
+        moments = Moments.of(kept["features"], after, before, kept.get("change", zeros), penalty)
+        return sensors_of(torch.stack(moments, -1).cpu(), penalty)

@@ -132,4 +132,4 @@ class Slot:
         assert self.tap is not None
         tap, self.tap = self.tap, None
         self.wire()
-        return tap.read(self.settings.output_penalty)[0].cpu()
+        return tap.read(self.settings.output_penalty)[0]

@@ -1,6 +1,7 @@
 """Which actions are legal. The masks are exact: every joint action that they allow succeeds."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -8,9 +9,19 @@ from torch import Tensor
 from esper.common.records import Record
 from esper.common.settings import ActionsConfig, LifecycleConfig
 from esper.lifecycle.actions import CHOICES, OPTION_HEADS, RELEVANT, Op
-from esper.lifecycle.state import SlotState, Stage
+from esper.lifecycle.state import SlotState, Stage, by_stage
 
 _ALPHA_TARGETS = torch.tensor(CHOICES["alpha_target"])
+_IGNORES = ~RELEVANT[:, 2:]  # [op, option head]
+_OPS_OF_STAGE = {
+    Stage.DORMANT: (Op.GERMINATE,),
+    Stage.TRAINING: (Op.ADVANCE, Op.PRUNE),
+    Stage.BLENDING: (Op.PRUNE,),
+    Stage.HOLDING: (Op.SET_ALPHA_TARGET, Op.FOSSILIZE, Op.PRUNE),
+}
+_STAGE_ALLOWS = by_stage(
+    {stage: [op in (Op.WAIT, *ops) for op in Op] for stage, ops in _OPS_OF_STAGE.items()}, [op is Op.WAIT for op in Op]
+)
 
 
 @dataclass
@@ -23,6 +34,8 @@ class Masks(Record):
 
     def allows(self, action: Tensor) -> Tensor:
         """`[env]`: whether each action is legal. Heads that its op does not read may hold anything."""
+        if not action[:, 0].any():
+            return self.op[:, Op.WAIT].clone()
         envs = torch.arange(len(action))
         sizes = torch.tensor([len(Op), self.slot.shape[-1], *[self.option.shape[-1]] * len(OPTION_HEADS)])
         in_range = (action >= 0) & (action < sizes)
@@ -49,29 +62,29 @@ def legal_actions(
     `only_adds` marks the slots that have no other blend.
     """
     envs, slots, blueprints = plantable.shape
-    width = max(blueprints, *map(len, CHOICES.values()))
-    option = torch.zeros(envs, slots, len(OPTION_HEADS), width, dtype=torch.bool)
+    adds = (False,) * slots if only_adds is None else tuple(only_adds.tolist())
+    option = _open_options(blueprints, adds, *(getattr(heads, head) for head in CHOICES)).repeat(envs, 1, 1, 1)
     by_head = dict(zip(OPTION_HEADS, option.unbind(2), strict=True))
     by_head["blueprint"][..., :blueprints] = plantable
-    for head, values in CHOICES.items():
-        fixed = getattr(heads, head)
-        by_head[head][..., : len(values)] = torch.tensor([fixed in (None, value) for value in values])
-    if only_adds is not None:
-        by_head["blend"][:, only_adds] = torch.arange(width) == CHOICES["blend"].index("add")
-    by_head["tempo"][..., 0] &= ~state.unstable
-    by_head["alpha_target"][..., : len(_ALPHA_TARGETS)] &= state.alpha_target[..., None] != _ALPHA_TARGETS
+    by_head["tempo"][..., 0].masked_fill_(state.unstable, False)
+    targets = by_head["alpha_target"][..., : len(_ALPHA_TARGETS)]
+    targets.masked_fill_(state.alpha_target[..., None] == _ALPHA_TARGETS, False)
 
-    training, holding = state.stage == Stage.TRAINING, state.stage == Stage.HOLDING
+    slot = _STAGE_ALLOWS[state.stage] & (option.any(-1)[..., None, :] | _IGNORES).all(-1)  # [env, slot, op]
+    gate = slot.unbind(-1)
     # The step spent in GERMINATED counts: the seed was already learning.
-    dwell_served = state.age + 1 >= state.dwell * gates.min_stay
-    gate = {
-        Op.WAIT: torch.ones_like(training),
-        Op.GERMINATE: state.stage == Stage.DORMANT,
-        Op.ADVANCE: training & dwell_served & state.healthy,
-        Op.SET_ALPHA_TARGET: holding,
-        Op.FOSSILIZE: holding & state.measured,
-        Op.PRUNE: (training | holding | (state.stage == Stage.BLENDING)) & ~state.fading,
-    }
-    has_choices = (option.any(-1)[:, None] | ~RELEVANT[None, :, None, 2:]).all(-1)
-    slot = torch.stack([gate[op] for op in Op], 1) & has_choices
-    return Masks(op=slot.any(-1), slot=slot, option=option)
+    gate[Op.ADVANCE].logical_and_((state.age + 1 >= state.dwell * gates.min_stay) & state.healthy)
+    gate[Op.FOSSILIZE].logical_and_(state.measured)
+    gate[Op.PRUNE].masked_fill_(state.fading, False)
+    return Masks(op=slot.any(1), slot=slot.mT.contiguous(), option=option)
+
+
+@lru_cache(64)
+def _open_options(blueprints: int, only_adds: tuple[bool, ...], *fixed: object) -> Tensor:
+    """`[slot, option head, choice]`, as far as it never changes. `fixed` has each head's value, or None."""
+    width = max(blueprints, *map(len, CHOICES.values()))
+    option = torch.zeros(len(only_adds), len(OPTION_HEADS), width, dtype=torch.bool)
+    for (head, values), only in zip(CHOICES.items(), fixed, strict=True):
+        option[:, OPTION_HEADS.index(head), : len(values)] = torch.tensor([only in (None, each) for each in values])
+    option[torch.tensor(only_adds), OPTION_HEADS.index("blend")] = torch.arange(width) == CHOICES["blend"].index("add")
+    return option

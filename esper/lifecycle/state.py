@@ -1,8 +1,9 @@
 """What each slot holds."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -24,6 +25,15 @@ class Stage(IntEnum):
 
 
 _STAGE_VALUES = torch.tensor(list(Stage))
+
+
+def by_stage(values: Mapping[Stage, Any], otherwise: Any = False) -> Tensor:
+    """A table to look stages up in with `take`, which is one call where comparing takes several."""
+    return torch.tensor([values.get(stage, otherwise) for stage in range(max(Stage) + 1)])  # type: ignore[call-overload]
+
+
+_LIVE_STAGES = dict.fromkeys((Stage.GERMINATED, Stage.TRAINING, Stage.BLENDING, Stage.HOLDING), True)
+_IS_LIVE, _IS_ACTIVE = by_stage(_LIVE_STAGES), by_stage(_LIVE_STAGES | {Stage.FOSSILIZED: True})
 
 
 def stage_one_hot(stage: Tensor) -> Tensor:
@@ -77,12 +87,12 @@ class SlotState(Record):
 
     @property
     def active(self) -> Tensor:
-        return (self.stage >= Stage.GERMINATED) & (self.stage <= Stage.FOSSILIZED)
+        return _IS_ACTIVE.take(self.stage)
 
     @property
     def live(self) -> Tensor:
         """Active, and not yet permanent."""
-        return self.active & (self.stage != Stage.FOSSILIZED)
+        return _IS_LIVE.take(self.stage)
 
     @property
     def blended(self) -> Tensor:

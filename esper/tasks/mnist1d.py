@@ -51,6 +51,7 @@ class Mnist1d(IndexedTask):
         if config.task.data.path is not None:
             raise EsperError("mnist1d is generated and reads no task.data.path; use task=custom for your own data.")
         self._data: dict[tuple[str, int], Arrays] = {}
+        self._splits: dict[tuple[str, int, int], Splits] = {}
 
     def instance(self, seed: int, pool: Pool, index: int) -> Instance:
         # Each run of consecutive indices covers every type once, in its own order.
@@ -80,8 +81,10 @@ class Mnist1d(IndexedTask):
                 self._data[key] = Arrays(**safetensors.torch.load_file(path, str(self.device)))
             except safetensors.SafetensorError:
                 raise EsperError(f"{path} is damaged. Delete it, and it will be generated again.") from None
-        data = self._data[key]
-        return Splits(data[: variant.train_size], data[4000:5000], data[5000:])
+        if (sized := (*key, variant.train_size)) not in self._splits:
+            data = self._data[key]
+            self._splits[sized] = Splits(data[: variant.train_size], data[4000:5000], data[5000:])
+        return self._splits[sized]
 
 
 class Mnist1dVectors(Mnist1d):

@@ -126,10 +126,15 @@ def step_indices(random_seed: int, step: int, rows: int, batches: int, size: int
     count = batches * size
     first, offset = divmod(step * count, rows)
     passes = range(first, first + math.ceil((offset + count) / rows))
-    order = torch.cat([_shuffled(random_seed, number, rows) for number in passes])
+    shuffled = _shuffled if rows > _SHORT_PASS else _shuffled_short
+    order = torch.cat([shuffled(random_seed, number, rows) for number in passes])
     return order[offset : offset + count].view(batches, size)
 
 
-@lru_cache(maxsize=2)
-def _shuffled(random_seed: int, number: int, size: int) -> Tensor:
+def _order(random_seed: int, number: int, size: int) -> Tensor:
     return torch.randperm(size, generator=generator(random_seed, "order", number))
+
+
+# A pass spans steps, and in each step every instance takes its turn.
+_SHORT_PASS = 2**16
+_shuffled, _shuffled_short = lru_cache(2)(_order), lru_cache(256)(_order)

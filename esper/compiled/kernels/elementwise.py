@@ -3,7 +3,7 @@
 import numpy as np
 
 from esper.compiled.format import Kind
-from esper.compiled.kernels.functions import derivative_of, value_of
+from esper.compiled.kernels.functions import derivative_of, leaky, value_of
 from esper.compiled.kernels.vectors import Pointer, Record, Row, absolute, kernel, row_of, table_at, total, where
 
 
@@ -74,11 +74,11 @@ def release(op: Record, values: Pointer, gradients: Pointer, penalty: Row) -> No
 def rectify(op: Record, values: Pointer) -> None:
     out, slope = values + (op.out.value + 1), op.slope
     for row in range(op.out.rows):
-        out[row] = where(out[row] < 0, out[row] * slope, out[row])
+        out[row] = leaky(out[row], out[row], slope)
 
 
 @kernel
 def rectify_backward(op: Record, values: Pointer, gradients: Pointer) -> None:
     out, dy, slope = values + (op.out.value + 1), gradients + (op.out.gradient + 1), op.slope
     for row in range(op.out.rows):
-        dy[row] = where(out[row] > 0, dy[row], dy[row] * slope)
+        dy[row] = leaky(dy[row], out[row], slope)

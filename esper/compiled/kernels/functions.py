@@ -21,6 +21,12 @@ def exp(x: Row) -> Row:
 
 
 @inlined
+def leaky(x: Row, sign: Row, slope: float) -> Row:
+    """`x`, times `slope` unless `sign` is positive. As one choice it becomes a masked store, slow on AMD."""
+    return where(sign > 0, x, 0) + where(sign > 0, 0, x) * slope
+
+
+@inlined
 def _sin(x: Row, half_turns: float) -> Row:
     """sin(x + half_turns × π)."""
     turns = (x * (1 / math.pi) + half_turns + _ROUNDER) - _ROUNDER

@@ -87,24 +87,27 @@ def product_to_weights(op: Record, values: Pointer, gradients: Pointer, tiles: i
         out, to_weights = gradients + (op.out.gradient + 1 + group * outputs), to + (op.weight + group * outputs * size)
         for piece in range((windows + at_once - 1) // at_once):
             chunk = piece * at_once
-            length = min(at_once, windows - chunk)
+            # The longer of the two loops goes inside. Each has steps through the table, the inputs and the outputs.
+            inner, within, outer, between = min(at_once, windows - chunk), (size, 0, across), tiles, (0, stride, stride)
+            if inner < outer:
+                inner, within, outer, between = outer, between, inner, within
             for first in range(0, outputs, 4):
                 a, b, c, d = _four(first, outputs)
                 for k in range(0, size, 2):
                     has_pair = k + 1 < size
                     a0 = b0 = c0 = d0 = a1 = b1 = c1 = d1 = half_of(0)
-                    rows, first_dy = table + (chunk * size + k), out + chunk * across
-                    for _ in range(length):
-                        left, right, dy = inputs + rows[0], inputs + rows[int(has_pair)], first_dy
-                        for _ in range(tiles):
+                    for turn in range(outer):
+                        rows, x = table + (chunk * size + k + turn * between[0]), inputs + turn * between[1]
+                        dy = out + (chunk * across + turn * between[2])
+                        for _ in range(inner):
+                            left, right = halves_at(x + rows[0]), halves_at(x + rows[int(has_pair)])
                             for half in range(2):
-                                x0, x1 = halves_at(left)[half], halves_at(right)[half]
+                                x0, x1 = left[half], right[half]
                                 da, db = halves_at(dy + a)[half], halves_at(dy + b)[half]
                                 dc, dd = halves_at(dy + c)[half], halves_at(dy + d)[half]
                                 a0, b0, c0, d0 = a0 + da * x0, b0 + db * x0, c0 + dc * x0, d0 + dd * x0
                                 a1, b1, c1, d1 = a1 + da * x1, b1 + db * x1, c1 + dc * x1, d1 + dd * x1
-                            left, right, dy = left + stride, right + stride, dy + stride
-                        rows, first_dy = rows + size, first_dy + across
+                            rows, x, dy = rows + within[0], x + within[1], dy + within[2]
                     sums = totals(a0, a1, b0, b1, c0, c1, d0, d1)
                     for number in range(4):
                         if first + number < outputs:

@@ -186,25 +186,26 @@ def _prepare(job: Record) -> None:
         values[tile * job.rows + job.input.value] = row_of(0)
         for number in range(job.op_count):
             values[tile * job.rows + _op_at(job.ops, number).out.value] = row_of(0)
-    for slot in range(job.sensor_count * job.taps):
+    for slot in range(job.sensor_count if job.moments else 0):
         sensor = _sensor_at(job.sensors, slot)
         for row in range(4 * tiles_for(sensor.examples) * sensor.width * sensor.positions):
             scratch[sensor.store + row] = row_of(0)
 
 
-def run(jobs: int, count: int) -> None:
+def run(jobs: int, count: int, scratch: int) -> None:
     """The entry point. `jobs` is the address of an array of JOB."""
     for number in range(count):
         job = _job_at(jobs, number)
+        job.scratch = scratch
         _prepare(job)
         for batch in range(job.batches):
-            needed = Wanted.FOR_SENSORS.value if job.taps and batch == job.batches - 1 else Wanted.ALWAYS.value
+            needed = Wanted.FOR_SENSORS.value if job.moments and batch == job.batches - 1 else Wanted.ALWAYS.value
             loss = _run_minibatch(job, indices_at(job.indices) + batch * job.size, needed)
             if job.trains:
                 results = floats_at(job.results) + (job.first + batch) * (1 + job.owner_count)
                 results[0], learns = loss, job.learns != 0 and math.isfinite(loss)
                 for owner in range(job.owner_count):
                     results[1 + owner] = update(_owner_at(job.owners, owner), job.first + batch, learns, owner > 0)
-        for slot in range(job.sensor_count * job.taps):
+        for slot in range(job.sensor_count if job.moments else 0):
             moments = floats_at(job.moments) + slot * MOMENTS
             read(_sensor_at(job.sensors, slot), rows_at(job.scratch), job.penalty, moments)

@@ -26,14 +26,14 @@ Record = Any
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 
 
-def kernel(function: F) -> F:
+def kernel(function: F, inline: bool = False) -> F:
     """Callable only from other kernels. Dividing by zero gives NaN or infinity, as in torch."""
-    return cast(F, numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function))
+    compile_it = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=inline)
+    return cast(F, compile_it(function))
 
 
 def inlined(function: F) -> F:
-    options = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
-    return cast(F, numba.njit(**options)(function))
+    return kernel(function, inline=True)
 
 
 class Vector(types.Type):
