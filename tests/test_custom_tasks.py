@@ -204,11 +204,11 @@ def test_a_policy_trains_on_every_task(task, tmp_path, cifar_archive, caplog, re
     np.savez(tmp_path / "data.npz", x=PIXELS.reshape(120, -1), y=LABELS)
     overrides, engine = {
         "text": (["task=text", f"task.data.path={tmp_path / 'prose.txt'}", "slots=five"], "loop"),
-        "cifar10": (["task=cifar10", f"task.data.path={cifar_archive}"], "fused"),
-        "vectors": (["task=custom", f"task.data.path={tmp_path / 'data.npz'}", "slots=five"], "fused"),
-        "blueprint": (["imports=[my_blueprints]", "actions.blueprints=[pointwise]"], "fused"),
-        "dataset": (OWN_DATASET, "fused"),
-        "dataset and host": ([*OWN_DATASET, *OWN_HOST, "env.workers=2"], "fused"),
+        "cifar10": (["task=cifar10", f"task.data.path={cifar_archive}"], "compiled"),
+        "vectors": (["task=custom", f"task.data.path={tmp_path / 'data.npz'}", "slots=five"], "compiled"),
+        "blueprint": (["imports=[my_blueprints]", "actions.blueprints=[pointwise]"], "compiled"),
+        "dataset": (OWN_DATASET, "compiled"),
+        "dataset and host": ([*OWN_DATASET, *OWN_HOST, "env.workers=2"], "compiled"),
     }[task]
     with caplog.at_level("INFO"):
         assert np.isfinite(run_here(tmp_path / "run", *overrides, "env.batch_size=8"))

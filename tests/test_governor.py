@@ -25,7 +25,7 @@ def poison(patch, env, victim, at_step):
     patch.setattr(task, "train_batches", train_batches)
 
 
-@pytest.mark.parametrize("engine", ["fused", "loop"])
+@pytest.mark.parametrize("engine", ["compiled", "fused", "loop"])
 @pytest.mark.parametrize("host", [(), synthetic()], ids=["mnist1d", "BatchNorm"])
 def test_an_env_driven_to_nan_is_rolled_back_and_no_other_notices(engine, host, monkeypatch):
     env = small_env(*host, f"env.engine={engine}")

@@ -1,7 +1,6 @@
 """Before the kernels stand in for a module, they must give its loss and its gradients on a real batch."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -14,6 +13,14 @@ from esper.compiled.weights import Weights
 from esper.growth.hosts import copy_of
 from esper.lifecycle.actions import CHOICES
 
+_MAX_FLOPS = 20_000_000
+
+
+def check_size(flops: float, hosts: int, cores: int) -> None:
+    """`flops` are those of one example's forward pass. The kernels give a host one core, where torch can use all."""
+    if flops * max(cores / hosts, 1) > _MAX_FLOPS:
+        raise Unsupported("torch's own kernels are faster on a host this large")
+
 
 def lower_every_seed(design: Design) -> None:
     """So that no seed turns out to be unsupported once training is under way."""
@@ -23,8 +30,8 @@ def lower_every_seed(design: Design) -> None:
             design.plan((*held, *[None] * (len(design.catalog.sites) - len(held))), trains, 2 * trains)
 
 
-def check_host(design: Design, host: nn.Module, batch: tuple[Tensor, Tensor], loss: Callable[..., Tensor]) -> None:
-    """`loss` takes a host and a batch. This catches what a trace cannot see, such as Python's own arithmetic."""
+def check_host(design: Design, host: nn.Module, batch: tuple[Tensor, Tensor]) -> None:
+    """This catches what a trace cannot see, such as Python's own arithmetic."""
     host, examples = copy_of(host), Examples.of(*batch)
     compiled, readings = (
         CompiledHost(design, Weights(design.layout, host), None),
@@ -36,11 +43,11 @@ def check_host(design: Design, host: nn.Module, batch: tuple[Tensor, Tensor], lo
     )
     modes = [(module, module.training) for module in host.modules()]
     with torch.no_grad():
-        in_eval = loss(host.eval(), (batch[0].clone(), batch[1])).item()
+        in_eval = design.objective(host.eval(), (batch[0].clone(), batch[1])).item()
     for module, mode in modes:
         module.training = mode
     with torch.enable_grad():
-        in_training = loss(host, (batch[0].clone(), batch[1]))
+        in_training = design.objective(host, (batch[0].clone(), batch[1]))
         if in_training.requires_grad:
             host.zero_grad()
             in_training.backward()

@@ -1,18 +1,20 @@
 """One architecture, lowered: its fragments, its seeds', and the programs that are made of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from esper.common.settings import SeedRules
-from esper.compiled.format import LANES, PROGRAM, SENSOR, Loss
+from esper.compiled.format import LANES, PROGRAM, SENSOR
 from esper.compiled.linking import Part, Place, Program, link
-from esper.compiled.ops import Fragment, Joint, Unsupported, Value
-from esper.compiled.tracing import lower
+from esper.compiled.ops import Fragment, Joint, Unsupported
+from esper.compiled.tracing import lower_host, lower_seed
 from esper.compiled.weights import Layout
 from esper.growth.catalog import Catalog
 from esper.growth.hosts import copy_of
@@ -21,7 +23,7 @@ from esper.growth.sensors import examples_read
 from esper.growth.sites import Role
 from esper.growth.widening import is_hidden
 
-MAX_FLOPS = 20_000_000  # of one example's forward pass; above it torch's own kernels are faster
+_READ_AT_ONCE = 2**22  # input values
 _PROGRAMS_KEPT = 1024
 _MAX_TILES = 4  # in a pass, unless BatchNorm needs the whole minibatch
 
@@ -32,15 +34,6 @@ class Held(NamedTuple):
     blueprint: int
     blend: int
     is_blended: bool
-
-
-@dataclass(frozen=True)
-class Data:
-    """The shape of one example, and how its output is judged."""
-
-    shape: tuple[int, ...]
-    loss: Loss
-    targets: int
 
 
 @dataclass
@@ -68,9 +61,8 @@ class SeedDesign:
         source = joint.source
         key = trains, joint.branch, source.buffer.rows, source.index.shape, source.index.tobytes()
         if key not in self._fragments:
-            run = partial(self._seed.train(trains), branch=joint.branch)
             try:
-                self._fragments[key] = lower(self._seed, self.layout, run, source.like())
+                self._fragments[key] = lower_seed(self._seed.train(trains), self.layout, joint.branch, source.like())
             except Unsupported as error:
                 raise Unsupported(f"the blueprint {self.name} cannot be compiled, as {error}") from None
         if self._fragments[key].output.index.shape != joint.features.index.shape:
@@ -86,24 +78,28 @@ def _learned(layout: Layout, only_outputs: bool = False) -> frozenset[int]:
 
 
 class Design:
-    def __init__(self, host: nn.Module, catalog: Catalog, data: Data, rules: SeedRules) -> None:
-        """`host` is in the modes in which it trains. It is left alone."""
-        self.catalog, self.data, self.rules = catalog, data, rules
-        host, given = copy_of(host), Value.new(data.shape, channels_last=len(data.shape) > 1)
+    def __init__(
+        self, host: nn.Module, objective: Callable[..., Tensor], batch: Any, catalog: Catalog, rules: SeedRules
+    ) -> None:
+        """`host` is in the modes in which it trains, and is left alone. `objective(host, batch)` is its loss."""
+        if not all(isinstance(part, Tensor) for part in batch) or batch[0].dtype != torch.float32 or batch[0].ndim < 2:
+            raise Unsupported("a batch is not one float32 tensor of inputs and one of targets")
+        self.catalog, self.rules, self.objective = catalog, rules, objective
+        self.examples_at_once, self._targets = max(_READ_AT_ONCE // batch[0][0].numel(), 1), batch[1][0].numel()
+        host, self._fragments = copy_of(host), {}
         try:
             self.layout = Layout(host)
-            self._fragments = {True: lower(host, self.layout, host, given, catalog.sites)}
-            self._fragments[False] = lower(host.eval(), self.layout, host, given, catalog.sites)
+            self._fragments[True], self.loss = lower_host(host, self.layout, objective, batch, catalog.sites)
+            self._fragments[False], _ = lower_host(host.eval(), self.layout, objective, batch, catalog.sites)
         except Unsupported as error:
             raise Unsupported(f"the host cannot be compiled, as {error}") from None
-        for fragment in self._fragments.values():
-            outputs = fragment.output.index
-            if outputs.ndim != 1 if data.loss is Loss.CROSS_ENTROPY else outputs.size != data.targets:
-                raise Unsupported("the host's output is not one vector of scores, or one number for each target")
+        self._seeds = _SEED_DESIGNS.setdefault(catalog, {})
         self.plan = lru_cache(_PROGRAMS_KEPT)(self._plan)
 
     def seed(self, slot: int, blueprint: int, blend: int) -> SeedDesign:
-        return _seed_design(self.catalog, slot, blueprint, blend)
+        if (key := (slot, blueprint, blend)) not in self._seeds:
+            self._seeds[key] = SeedDesign(self.catalog, *key)
+        return self._seeds[key]
 
     def _plan(self, held: Sequence[Held | None], trains: bool, batch_size: int) -> Plan:
         """In validation `batch_size` is 0, and isolated seeds are not in `held`."""
@@ -117,7 +113,7 @@ class Design:
             layouts.append(seed and seed.layout)
         learned = [_learned(self.layout), *(part.learned if part else frozenset() for part in parts)]
         program = link(fragment, learned[0], parts, self.catalog.sites if trains else None, LEAK[self.rules.isolation])
-        target = Place(program.rows, program.rows, self.data.targets)
+        target = Place(program.rows, program.rows, self._targets)
         rows = program.rows + 1 + target.rows
 
         # Few tiles stay in the cache. Many share the cost of summing each weight's gradient over the lanes.
@@ -140,7 +136,7 @@ class Design:
         job, outputs = np.zeros((), PROGRAM), np.ascontiguousarray(fragment.output.index.ravel(), np.int32)
         fields = {"trains": trains, "ops": program.ops.ctypes.data, "op_count": len(program.ops), "rows": rows}
         fields |= {"owner_count": len(layouts), "sensors": sensors.ctypes.data, "sensor_count": len(sensors)}
-        fields |= {"tiles": tiles, "loss": self.data.loss, "output_table": outputs.ctypes.data, "outputs": len(outputs)}
+        fields |= {"tiles": tiles, "loss": self.loss, "output_table": outputs.ctypes.data, "outputs": len(outputs)}
         fields |= {"input": program.input, "target": target, "output": program.output}
         for name, value in (fields | {"penalty": self.rules.output_penalty}).items():
             job[name] = value
@@ -154,7 +150,8 @@ class Design:
         return isinstance(op, Joint) and op.branch in (None, self.catalog.sites[op.slot].watched_pair)
 
 
-_seed_design = lru_cache(4096)(SeedDesign)
+# Architectures with the same sites share their seeds' fragments.
+_SEED_DESIGNS: WeakKeyDictionary[Catalog, dict[tuple[int, int, int], SeedDesign]] = WeakKeyDictionary()
 
 
 def _tiles(examples: int) -> int:

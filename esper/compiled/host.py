@@ -43,7 +43,8 @@ class Examples:
 class Readings:
     """What the kernels measure of some hosts in a step."""
 
-    def __init__(self, hosts: int, slots: int, minibatches: int) -> None:
+    def __init__(self, hosts: int, slots: int, minibatches: int, senses: bool = True) -> None:
+        self.senses = senses
         self.minibatches = np.zeros((hosts, minibatches, 2 + slots), np.float32)  # the loss, then each owner's norm
         self.moments = np.zeros((hosts, slots, MOMENTS), np.float32)
         self.movement = np.zeros((hosts, slots), np.float32)
@@ -125,7 +126,7 @@ class CompiledHost:
                     weights.counts[name] += batches
         adam = [(each.ctypes.data, each.shape[1]) for each in settings or ()]
         owners, results = self._owners(adam, ()), readings.minibatches[env]
-        moments = readings.moments[env].ctypes.data if first + batches == len(results) else 0
+        moments = readings.moments[env].ctypes.data if readings.senses and first + batches == len(results) else 0
         work = owners.ctypes.data, results.ctypes.data, moments, first, settings is not None
         return self._job(plan, examples, work, (owners, readings, settings))
 

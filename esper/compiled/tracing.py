@@ -1,50 +1,54 @@
 """Lowering a module by running it once and watching its calls to torch, so that it is never written twice."""
 
 import inspect
+import random
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from esper.common.trees import tensors_in
 from esper.compiled.calls import EXAMPLES, Call
+from esper.compiled.format import IGNORED, Loss
 from esper.compiled.ops import Fragment, Joint, Unsupported, Value
 from esper.compiled.rules import RULES
 from esper.compiled.weights import Layout, is_counter
 from esper.growth.sites import Site
 from esper.growth.wiring import Branch, splice
 
-_QUESTIONS = {
-    "__get__",
-    "__len__",
-    "size",
-    "dim",
-    "numel",
-    "is_floating_point",
-    "is_contiguous",
-}  # about shape and type
+# These tell only of shapes and types.
+_QUESTIONS = {"__get__", "__len__", "size", "dim", "numel", "is_floating_point", "is_contiguous", "promote_types"}
 _UNTRACED = (Tensor.detach, Tensor.requires_grad_)  # their results are refused only if they are used
+_KEEP_TARGETS = {"view", "view_as", "reshape", "reshape_as", "flatten", "squeeze", "unsqueeze", "long", "float", "to"}
+_LOSSES = {F.cross_entropy: Loss.CROSS_ENTROPY, F.mse_loss: Loss.SQUARED_ERROR}
+_PLAIN_LOSS = {"reduction": "mean", "ignore_index": IGNORED, "label_smoothing": 0}  # all other options are None
 _signature = cache(inspect.signature)
 
 
 class _Tracer(TorchFunctionMode):
-    def __init__(self, module: nn.Module, layout: Layout) -> None:
+    def __init__(self, module: nn.Module, layout: Layout, targets: Tensor | None) -> None:
         super().__init__()
         self.call = Call(module, layout)
         self.counters = {id(buffer): name for name, buffer in module.named_buffers() if is_counter(name)}
         self.counted: list[str] = []
+        self.targets = {} if targets is None else {id(targets): targets}  # and the same in other shapes
+        self.loss: tuple[Tensor, Loss, Value] | None = None
         self.failure: Unsupported | None = None  # kept, in case the module catches it
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs := kwargs or {}))
+        result, name = function(*args, **(kwargs := kwargs or {})), function.__name__
         if function is Tensor.add_ and id(args[0]) in self.counters and args[1:] == (1,):
             self.counted.append(self.counters[id(args[0])])
-        elif function not in _UNTRACED and (function.__name__ not in _QUESTIONS or isinstance(result, Tensor)):
+        elif name in _KEEP_TARGETS and args and id(args[0]) in self.targets:
+            self.targets[id(result)] = result
+        elif function not in _UNTRACED and (name not in _QUESTIONS or isinstance(result, Tensor)):
             try:
-                self._lower(function, result, args, kwargs)
+                (self._note_loss if function in _LOSSES else self._lower)(function, result, args, kwargs)
             except Unsupported as error:
                 self.failure = self.failure or error
                 raise
@@ -65,6 +69,21 @@ class _Tracer(TorchFunctionMode):
                 raise Unsupported(f"its `{name}` does not give float32 examples along the first axis")
             call.bind(tensor, value)
 
+    def _note_loss(self, function: Any, result: Tensor, args: Any, options: dict[str, Any]) -> None:
+        """torch passes a loss's two tensors by position, and its options by name."""
+        (output, targets), loss = args, _LOSSES[function]
+        for name, value in options.items():
+            if value is not None and (isinstance(value, Tensor) or value != _PLAIN_LOSS.get(name)):
+                raise Unsupported(f"its loss has `{name}` set")
+        shape = output.shape if loss is Loss.SQUARED_ERROR else output.shape[:-1]
+        if (
+            id(targets) not in self.targets
+            or targets.shape != shape
+            or (loss is Loss.CROSS_ENTROPY and len(shape) != 1)
+        ):
+            raise Unsupported("its loss does not compare the output with a label, or with the targets, of each example")
+        self.loss = result, loss, self.call.value(output)
+
     def at_site(self, slot: int, features: Tensor, branch: Branch | None = None) -> Tensor:
         call = self.call
         number, source = (branch.number, call.value(branch.source)) if branch else (None, None)
@@ -74,24 +93,62 @@ class _Tracer(TorchFunctionMode):
         call.bind(grown, call.joint(slot, call.value(features), number, source))
         return grown
 
+    def run(self, module: nn.Module, forward: Callable[[Tensor], Any], given: Value) -> Any:
+        self.call.bind(example := torch.zeros(EXAMPLES, *given.index.shape), given)
+        before = _python_state(module)
+        try:
+            with torch.enable_grad(), self:
+                output = forward(example)
+        except Unsupported:
+            raise
+        except Exception as error:  # the user's code, which may raise anything
+            raise self.failure or Unsupported(f"it fails on a batch of {EXAMPLES} ({error})") from error
+        if self.failure or _python_state(module) != before:
+            raise self.failure or Unsupported("it changes its own attributes, or draws random numbers, as it runs")
+        return output
 
-def lower(
-    module: nn.Module, layout: Layout, run: Callable[[Tensor], Any], given: Value, sites: Sequence[Site] = ()
-) -> Fragment:
-    """The pass that `run` makes through `module`, in its present mode. It may change the module's buffers."""
-    tracer, example = _Tracer(module, layout), torch.zeros(EXAMPLES, *given.index.shape)
-    tracer.call.bind(example, given)
-    handles = [each for slot, site in enumerate(sites) for each in splice(module, site, partial(tracer.at_site, slot))]
+
+def _python_state(module: nn.Module) -> list[Any]:
+    """What would stand still if the kernels ran in the module's place."""
+    attributes = [value for each in module.modules() for value in vars(each).values()]
+    marks = [(id(value), len(value) if isinstance(value, list | dict | set) else 0) for value in attributes]
+    numpy_state = np.random.get_state(legacy=False)["state"]  # noqa: NPY002
+    return [marks, random.getstate(), numpy_state["pos"], numpy_state["key"].tobytes()]
+
+
+def _refuse_hooks(module: nn.Module) -> None:
+    """But for those of seeds that were grafted on earlier."""
+    for path, each in module.named_modules():
+        tables = [table for name, table in vars(each).items() if name.endswith(("ward_hooks", "ward_pre_hooks"))]
+        if any(type(hook).__module__ != splice.__module__ for table in tables for hook in table.values()):
+            raise Unsupported(f"it has a hook on {path or 'itself'}")
+
+
+def lower_seed(seed: nn.Module, layout: Layout, branch: int | None, given: Value) -> Fragment:
+    """One pass in the module's present mode, which may change its buffers."""
+    _refuse_hooks(seed)
+    tracer = _Tracer(seed, layout, None)
+    output = tracer.call.value(tracer.run(seed, partial(seed, branch=branch), given))
+    return Fragment(given, output, tracer.call.ops, tracer.counted).without_copies()
+
+
+def lower_host(
+    host: nn.Module,
+    layout: Layout,
+    objective: Callable[..., Tensor],
+    batch: tuple[Tensor, Tensor],
+    sites: Sequence[Site],
+) -> tuple[Fragment, Loss]:
+    """Likewise, for `objective(host, batch)`. The fragment ends where the loss begins."""
+    _refuse_hooks(host)
+    shape, targets = tuple(batch[0].shape[1:]), batch[1].new_zeros(EXAMPLES, *batch[1].shape[1:])
+    tracer, given = _Tracer(host, layout, targets), Value.new(shape, channels_last=len(shape) > 1)
+    handles = [each for slot, site in enumerate(sites) for each in splice(host, site, partial(tracer.at_site, slot))]
     try:
-        with torch.enable_grad(), tracer:
-            output = run(example)
-    except Unsupported:
-        raise
-    except Exception as error:  # the user's code, which may raise anything
-        raise tracer.failure or Unsupported(f"it fails on a batch of {EXAMPLES} ({error})") from error
+        result = tracer.run(host, lambda inputs: objective(host, (inputs, targets)), given)
     finally:
         for handle in handles:
             handle.remove()
-    if tracer.failure or not isinstance(output, Tensor):
-        raise tracer.failure or Unsupported(f"it returns a {type(output).__name__}, not one tensor")
-    return Fragment(given, tracer.call.value(output), tracer.call.ops, tracer.counted).without_copies()
+    if tracer.loss is None or tracer.loss[0] is not result:
+        raise Unsupported("its loss is neither a plain cross-entropy nor a squared error")
+    return Fragment(given, tracer.loss[2], tracer.call.ops, tracer.counted).without_copies(), tracer.loss[1]

@@ -45,7 +45,9 @@ class Layout:
 class Weights:
     """Of a host or a seed."""
 
-    def __init__(self, layout: Layout, source: "nn.Module | Weights") -> None:
+    def __init__(
+        self, layout: Layout, source: "nn.Module | Weights", optimizer: torch.optim.Optimizer | None = None
+    ) -> None:
         self.layout, self.segments = layout, layout.segments.copy()
         self.state = torch.zeros(4, layout.size).numpy()  # torch aligns it, as the kernels need
         self.addresses = (
@@ -58,7 +60,7 @@ class Weights:
         if isinstance(source, Weights):
             self.state[0], self.counts = source.state[0], source.counts.copy()
         else:
-            self.read(source)
+            self._read(source, optimizer)
 
     def snapshot(self) -> None:
         self._saved = self.state[:3].copy(), self.segments["steps"].copy(), self.counts.copy()
@@ -77,13 +79,12 @@ class Weights:
     def forget_moments(self) -> None:
         self.state[1:3], self.segments["steps"] = 0, 0
 
-    def read(self, module: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> None:
+    def _read(self, module: nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
         for name, tensor in float_tensors(module):
             self.state[0, self.layout.places[name]] = tensor.detach().numpy().reshape(-1)
         self.counts = {name: int(buffer) for name, buffer in module.named_buffers() if is_counter(name)}
         if optimizer is None:
             return
-        self.forget_moments()
         groups = {
             id(weight): number for number, group in enumerate(optimizer.param_groups) for weight in group["params"]
         }
@@ -118,6 +119,8 @@ def is_counter(name: str) -> bool:
 def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
     if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
         raise Unsupported(f"the optimizer is {type(optimizer).__name__}, not Adam or AdamW")
+    if any(hooks for name, hooks in vars(optimizer).items() if "step" in name and name.endswith("hooks")):
+        raise Unsupported("the optimizer has a hook")
     for option in ("amsgrad", "maximize"):
         if any(group[option] for group in optimizer.param_groups):
             raise Unsupported(f"the optimizer has {option} set")

@@ -9,7 +9,7 @@ import loky
 import torch
 
 from esper.common.errors import EsperError
-from esper.compiled.design import MAX_FLOPS
+from esper.compiled.checking import check_size
 from esper.compiled.ops import Unsupported
 from esper.engines.base import Engine
 from esper.engines.compilability import lower_task
@@ -46,8 +46,8 @@ def choose_engine(task: Task, catalogs: Sequence[Catalog], host_flops: float) ->
         if wanted not in ("auto", name):
             continue
         try:
-            if wanted == "auto" and name == "compiled" and host_flops > MAX_FLOPS:
-                raise Unsupported("torch's own kernels are faster on a host this large")
+            if wanted == "auto" and name == "compiled":
+                check_size(host_flops, task.config.env.num_envs, usable_cores())
             choice = choose(task, catalogs)
         except Unsupported as reason:
             if wanted == name:

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from esper.common.randomness import seeded
 from esper.compiled.checking import check_host, lower_every_seed
-from esper.compiled.design import Data, Design
-from esper.compiled.format import Loss
+from esper.compiled.design import Design
 from esper.compiled.ops import Unsupported
 from esper.compiled.weights import check_optimizer
 from esper.growth.catalog import Catalog
@@ -29,24 +28,16 @@ def lower_task(task: Task, catalogs: Sequence[Catalog]) -> list[Design]:
     check_optimizer(task.build_optimizer([nn.Parameter(torch.zeros(1))]))
     with seeded("lowering"):
         pairs = list(zip(task.architectures(), catalogs, strict=True))
-        designs = [_lower(task, instance, catalog) for instance, catalog in pairs]
+        designs = [
+            Design(_host(task, instance), task.objective, _example(task, instance), catalog, task.config.growth)
+            for instance, catalog in pairs
+        ]
         for design in designs:
             lower_every_seed(design)
         for design, (instance, _) in zip(designs, pairs, strict=True):
             other = _host(task, replace(instance, seed=instance.seed + 1))  # all instances share the one design
-            check_host(design, other, _example(task, instance), task.objective)
+            check_host(design, other, _example(task, instance))
     return designs
-
-
-def _lower(task: Task, instance: Instance, catalog: Catalog) -> Design:
-    inputs, targets = _example(task, instance)
-    if not (
-        isinstance(inputs, Tensor) and isinstance(targets, Tensor) and inputs.dtype == torch.float32 and inputs.ndim > 1
-    ):
-        raise Unsupported("a batch is not one float32 tensor of inputs and one of targets")
-    loss = Loss.SQUARED_ERROR if isinstance(task.objective, Regression) else Loss.CROSS_ENTROPY
-    data = Data(tuple(inputs.shape[1:]), loss, targets[0].numel())
-    return Design(_host(task, instance), catalog, data, task.config.growth)
 
 
 def _host(task: Task, instance: Instance) -> nn.Module:

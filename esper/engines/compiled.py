@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from itertools import chain, zip_longest
-from math import prod
 
 import torch
 from torch import Tensor, nn
@@ -20,8 +19,7 @@ from esper.growth.blends import Seed
 from esper.growth.reports import Report, Seeds
 from esper.tasks.base import IndexedTask, Instance, Split
 
-_READ_AT_ONCE = 2**22  # input values, of one instance
-_KEPT = 2**18  # likewise, from step to step
+_KEPT = 2**18  # input values that are held from step to step, for each instance
 Load = list[Callable[[int], Job]]  # examples in memory; each function makes one env's job on some of them
 
 
@@ -133,7 +131,7 @@ class CompiledEngine(LocalEngine):
             yield [partial(job, examples)]
 
     def _examples_at_once(self, instance: Instance) -> int:
-        return max(_READ_AT_ONCE // prod(self._designs[instance.architecture].data.shape), 1)
+        return self._designs[instance.architecture].examples_at_once
 
     def _run(self, loads: Callable[[Instance], Iterator[Load]]) -> None:
         """This thread reads the data, as a Dataset may draw on the global RNGs, a little ahead of the others."""

@@ -71,6 +71,12 @@ class GrowerCore:
             norms.append(self.slots[index].update(self.settings.seed_lr * lr_factor if learn else None))
         self.current.stream = (*self.current.stream[:-1], self.updates + 1)
 
+    def count_updates(self, norms: Tensor) -> None:
+        """In place of `update`, after the seeds were trained elsewhere. `norms` is `[slot, minibatch]`."""
+        for index, kept in self._norms.items():
+            kept.append(norms[index])
+        self.current.stream = (*self.current.stream[:-1], self.updates + norms.shape[1])
+
     def start_taps(self) -> None:
         """Have the sensors watch the next forward and backward pass."""
         for slot in self.slots:
@@ -85,7 +91,7 @@ class GrowerCore:
         for index, start in self._start.items():
             movement[index] = (self.slots[index].weights() - start).square().mean().sqrt()
             if self.updates:
-                norms[index] = torch.stack(self._norms[index])
+                norms[index] = torch.hstack(self._norms[index])
         return Training(losses.cpu(), norms, movement, sensors, torch.tensor(examples))
 
     @contextmanager

@@ -28,7 +28,11 @@ class Columns:
 
     def take(self, indices: Tensor) -> Any:
         def rows(column: Any) -> Any:
-            return column[indices.to(column.device)] if isinstance(column, Tensor) else column[indices.numpy()].tolist()
+            return (
+                column.index_select(0, indices.to(column.device))
+                if isinstance(column, Tensor)
+                else column[indices.numpy()].tolist()
+            )
 
         if type(self.tree) is tuple and all(isinstance(column, Tensor) for column in self.tree):
             return tuple(map(rows, self.tree))

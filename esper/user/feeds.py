@@ -5,10 +5,11 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import count, islice
+from itertools import count, groupby, islice
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from esper.common.errors import EsperError
 from esper.common.randomness import generator, seeded_everywhere
@@ -16,7 +17,7 @@ from esper.common.trees import tensors_in
 from esper.user.averaging import size_of
 from esper.user.batches import BatchReader
 from esper.user.data import Columns, Rows, Source, step_indices
-from esper.user.loaders import fair_sample, is_plain_loader, one_pass
+from esper.user.loaders import fair_sample, is_plain_loader, one_pass, row_numbers, tensors_behind
 
 Read = Callable[[Any], Any]
 
@@ -31,6 +32,12 @@ def checking(reader: BatchReader, source: Source) -> Read:
     return reader.unchecked
 
 
+def _in_memory(source: Source) -> Columns | None:
+    if isinstance(source, Columns):
+        return source
+    return None if (tensors := tensors_behind(source)) is None else Columns(tensors)
+
+
 @dataclass
 class ValidationFeed:
     """All of the source, or a random `limit` examples of it; the same ones on every pass."""
@@ -43,6 +50,10 @@ class ValidationFeed:
     @cached_property
     def _stream(self) -> Any:
         return fair_sample(self.source, self.limit) if self.limit else self.source
+
+    @property
+    def columns(self) -> Columns | None:
+        return _in_memory(self.source)
 
     @property
     def is_whole(self) -> bool:
@@ -84,11 +95,31 @@ class TrainingFeed:
 
     def batches(self, step: int) -> Iterator[Any]:
         if isinstance(source := self.source, Columns | Rows):
-            rows = step_indices(self.random_seed, step, len(source), self.count, min(self.batch_size, len(source)))
-            return (self.read(source.take(indices)) for indices in self._order[rows])
-        if self.batches_per_step is None:
-            return map(self.read, self._pass(step))
-        return map(self.read, islice(self._endless, self.batches_per_step))
+            return (self.read(source.take(indices)) for indices in self._indices(step))
+        return map(self.read if self.columns is None else self.take, self._streamed(step))
+
+    @cached_property
+    def columns(self) -> Columns | None:
+        """The data, if it is in memory. A loader over it is asked only for the numbers of its rows."""
+        return _in_memory(self.source)
+
+    def rows(self, step: int) -> list[Tensor]:
+        """For data in memory, in place of `batches`: `[batch, example]` for each run of batches of one size."""
+        if isinstance(self.source, Columns):
+            return [self._indices(step)]
+        return [torch.stack(list(run)) for _, run in groupby(self._streamed(step), size_of)]
+
+    def take(self, rows: Tensor) -> Any:
+        assert self.columns is not None
+        batch = self.columns.take(rows)
+        return self.read(batch if self.columns is self.source else list(batch))  # as a loader would collate it
+
+    def _indices(self, step: int) -> Tensor:
+        rows = len(self._order)
+        return self._order[step_indices(self.random_seed, step, rows, self.count, min(self.batch_size, rows))]
+
+    def _streamed(self, step: int) -> Iterator[Any]:
+        return self._pass(step) if self.batches_per_step is None else islice(self._endless, self.batches_per_step)
 
     def close(self) -> None:
         if "_endless" in vars(self):
@@ -99,7 +130,7 @@ class TrainingFeed:
         return torch.randperm(len(self.source), generator=generator("rows", "train"))  # type: ignore[arg-type]
 
     def _pass(self, number: int) -> Generator[Any, None, None]:
-        source: Any = self.source
+        source: Any = self.source if self.columns is None else row_numbers(self.source)
         if hasattr(getattr(source, "sampler", None), "set_epoch"):
             source.sampler.set_epoch(number)
         largest = 0

@@ -1,7 +1,7 @@
 """A `Grower`'s measurement at the end of a step: validation, each seed's counterfactual, and the sensors."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -26,6 +26,7 @@ class Gauge:
     reentrant: bool
     train_batch_size: int
     always_senses: bool  # else only for the gate on isolated seeds
+    shortcut: Callable[[GrowerCore, list[int], bool], list[Figures] | None] | None = None  # a faster validation
 
     @contextmanager
     def inspecting(self) -> Iterator[None]:
@@ -38,10 +39,12 @@ class Gauge:
 
     def measure(self, probed: list[int], train_losses: Sequence[Tensor], is_entry: bool) -> tuple[Measurement, Figures]:
         core, validator, summed = self.core, self.validator, self.core.current.loss_is_summed
-        with self.inspecting():
-            whole, *muted = validator.measure([partial(core.muting, slot) for slot in (None, *probed)])
-            examples, sensors = size_of(self.batch) if summed else 1, torch.zeros(len(core.slots), len(SENSORS))
-            if self.always_senses or any(not slot.alpha for slot in core.planted):
+        figures = self.shortcut and self.shortcut(core, probed, validator.by_accuracy)
+        examples, sensors = size_of(self.batch) if summed else 1, torch.zeros(len(core.slots), len(SENSORS))
+        senses = self.always_senses or any(not slot.alpha for slot in core.planted)
+        with self.inspecting() if senses or not figures else nullcontext():
+            whole, *muted = figures or validator.measure([partial(core.muting, slot) for slot in (None, *probed)])
+            if senses:
                 sensors = sense(core, lambda: validator.loss(core.host, self.batch) / examples, self.reentrant)
         if is_entry:
             validator.entry = whole
@@ -52,7 +55,7 @@ class Gauge:
 
         losses = torch.tensor([whole.loss])  # for want of the training loss
         if train_losses:
-            losses = torch.stack(list(train_losses)).flatten().float() / (self.train_batch_size if summed else 1)
+            losses = torch.hstack(list(train_losses)).flatten().float() / (self.train_batch_size if summed else 1)
             # A batch with every label ignored has a NaN loss and does no harm; one that did shows in validation.
             losses = losses[losses.isfinite()] if losses.isfinite().any() else losses
         training = core.training_report(losses, sensors, examples=0)

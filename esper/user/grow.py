@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from rich.console import Console
@@ -46,6 +46,7 @@ def grow(
     scheduler: Callable[[torch.optim.Optimizer, int], Any] | None = None,
     seed_lr: float | None = None,
     device: str | torch.device | None = None,
+    engine: Literal["auto", "compiled", "loop"] = "auto",
     controller: str | Path | Controller | None = None,
     slots: int | str | Sequence[str] | None = None,
     blueprints: str | Sequence[str] | None = None,

@@ -3,7 +3,7 @@
 import copy
 import json
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -52,6 +52,7 @@ class Client:
     owns_training: bool = False  # the run is this process's alone, and the governor may undo the host's own divergence
     constant: Collection[str] = ()  # parameters that will never change
     batch_size: int | None = None  # in training; if it is unknown, that in validation stands in
+    catalog: Catalog | None = None  # of another Grower with the same model and options, to save making it again
 
 
 class Grower:
@@ -95,26 +96,25 @@ class Grower:
         self._result: Result | None = None
         self.inherited = len(grafts_of(self.model))  # seeds from an earlier growth, which count as host
         sites = self._ranks.gathered(self.survey.sites)[0]
-        self._set_up(sites, offered_blueprints(self.options, sites))
+        self._set_up(sites, offered_blueprints(self.options, sites), self._client.catalog)
         self._schedule.factor()
         self._measure_and_record()
         self.attached_at = self.rows[0]  # whatever state is loaded later
         self.decide()
 
-    def _set_up(self, sites: list[Site], blueprints: list[str] | None) -> None:
+    def _set_up(self, sites: list[Site], blueprints: list[str] | None, known: Catalog | None) -> None:
         settings, size = self.options.settings, torch.tensor([count_parameters(self.model)])
         budget, wanted = budget_of(size, self.options.param_budget, sites), self.options.controller
-        catalog = Catalog(sites, blueprints, int(budget))
+        is_the_same = known is not None and known.sites == sites and blueprints in (None, known.names)
+        catalog = known if known and is_the_same else Catalog(sites, blueprints, int(budget))
         self.controller = controller_named(wanted, catalog) if isinstance(wanted, str | Path | None) else wanted
         self.course = Course(settings, [catalog], size, budget, [self.random_seed])
-        self._core = GrowerCore(
-            self.model, catalog, settings, self.random_seed, self._optimizers, self._client.constant
-        )
-        self._core.current.scaler = self._scaler
-        self._core.current.loss_is_summed = self.validator.reduction.count is None
+        self.core = GrowerCore(self.model, catalog, settings, self.random_seed, self._optimizers, self._client.constant)
+        self.core.current.scaler = self._scaler
+        self.core.current.loss_is_summed = self.validator.reduction.count is None
         batch_size = self._client.batch_size or self.validator.batch_size
         senses = may_read_sensors(self.controller)
-        self._gauge = Gauge(self._core, self.validator, self._batch, self.survey.reentrant, batch_size, senses)
+        self.gauge = Gauge(self.core, self.validator, self._batch, self.survey.reentrant, batch_size, senses)
         self.rows: list[Row] = []  # from before the first step on
         self._records: list[str] = []  # each step's action and measurement, from which all else can be replayed
         self._action: list[int] | None = None  # of the step under way
@@ -128,7 +128,7 @@ class Grower:
     @property
     def updates(self) -> int:
         """In the step under way."""
-        return 0 if self._action is None else self._core.updates
+        return 0 if self._action is None else self.core.updates
 
     def update(self, loss: Tensor | float | None = None) -> None:
         """Train the seeds on the gradients of the backward passes since the last call.
@@ -138,9 +138,14 @@ class Grower:
         self.decide()
         if loss is not None:
             self._losses.append(loss.detach() if isinstance(loss, Tensor) else torch.tensor(float(loss)))
-        if planted := self._core.planted:
+        if planted := self.core.planted:
             self._ranks.average_gradients([weight for slot in planted for weight in slot.parameters])
-        self._core.update(self._schedule.factor() if planted else 1.0)
+        self.core.update(self._schedule.factor() if planted else 1.0)
+
+    def update_all(self, train: Callable[[GrowerCore, Schedule], Tensor]) -> None:
+        """In place of a step's `update` calls: `train` trains the host and the seeds, and returns the losses."""
+        self.decide()
+        self._losses.append(train(self.core, self._schedule))
 
     def step(self) -> Row:
         """Validate, probe the seeds and take the next decision. Returns this step's row of the history."""
@@ -152,7 +157,7 @@ class Grower:
     def validate(self) -> Row:
         """The first half of `step`: afterwards the model is still the one that the row describes."""
         self.decide()
-        if self._core.planted and not self._core.updates:
+        if self.core.planted and not self.core.updates:
             raise EsperError("The seeds have not learned in this step. Call `update()` after each optimizer step.")
         self._schedule.factor()
         self._measure_and_record()
@@ -165,10 +170,10 @@ class Grower:
         if self._action is None:
             with torch.inference_mode(False):
                 self._act(self._ranks.gathered(self._ask())[0])
-                self._core.begin_step(self.course.steps)
+                self.core.begin_step(self.course.steps)
                 # Unless a seed takes part, a divergence is the user's own affair.
                 guarded = self._client.owns_training or self.course.state.blended.any()
-                self._snapshot = self._core.snapshot() if guarded else None
+                self._snapshot = self.core.snapshot() if guarded else None
 
     def finish(self) -> Result:
         """Put the best validated model, with the seeds that pay their rent, into `model`, and detach from it."""
@@ -182,7 +187,7 @@ class Grower:
             return replace(self._deliver(delivery), model=copy_of(self.model).eval())
         finally:
             delivery.install(Candidate(step=0, score=0, loss=0, weights=weights, plan=[], seeds=[]))
-            self._core.wire(True)
+            self.core.wire(True)
 
     def _deliver(self, delivery: Delivery) -> Result:
         verdict = delivery.choose([delivery.judge(self.best, expect_its_loss=True)])
@@ -190,11 +195,11 @@ class Grower:
 
     def detach(self, validator: Validator | None = None) -> Delivery:
         """Take the seeds out of the model. Returns what can put a candidate in."""
-        self._core.wire(False)
+        self.core.wire(False)
         return Delivery(validator or self.validator, self.course, self.random_seed, self.inherited)
 
     def as_it_stands(self) -> Candidate:
-        seeds = [slot.seed for slot in self._core.slots if slot.alpha and slot.seed is not None]
+        seeds = [slot.seed for slot in self.core.slots if slot.alpha and slot.seed is not None]
         return Candidate(
             step=self.course.steps,
             score=self.rows[-1]["score"],
@@ -207,7 +212,7 @@ class Grower:
     def grafted_state(self) -> dict[str, Tensor]:
         """The entries that the blended seeds would add to the model's state dict, were they delivered now."""
         try:
-            for slot in self._core.slots:
+            for slot in self.core.slots:
                 if slot.seed is not None and slot.alpha:
                     graft(self.model, slot.site, copy.deepcopy(slot.seed), slot.alpha)
             added = list(grafts_of(self.model).items())[self.inherited :]
@@ -229,7 +234,7 @@ class Grower:
             "action": self._action,
             "losses": list(self._losses),
             "peak_lr": self._schedule.peak,
-            "core": self._core.state_dict(),
+            "core": self.core.state_dict(),
             "snapshot": self._snapshot,
             "best": self.best,
         }
@@ -247,8 +252,8 @@ class Grower:
                 f"The state is of slots {theirs}, judged by {state['metric']}; "
                 f"this Grower has {ours}, and {self.validator.name}."
             )
-        self._core.wire(False)
-        self._set_up(sites, state["blueprints"])
+        self.core.wire(False)
+        self._set_up(sites, state["blueprints"], self.course.catalog)
         for record in map(json.loads, state["records"]):
             if record["action"] is not None:
                 self._ask()
@@ -256,12 +261,12 @@ class Grower:
             if record["rolled_back"]:
                 self.course.roll_back(torch.tensor([True]))
             self._record(record)
-        self._core.match(self.course.seeds[0])
+        self.core.match(self.course.seeds[0])
         if state["action"] is not None:
             self._ask()
             self._act(state["action"])
         if state["core"] is not None:
-            self._core.load_state_dict(state["core"])
+            self.core.load_state_dict(state["core"])
         self._losses, self._schedule.peak = list(state["losses"]), state["peak_lr"]
         self._snapshot, self.best = state["snapshot"], state["best"]
 
@@ -275,13 +280,13 @@ class Grower:
     def _act(self, action: list[int]) -> None:
         self._action = action
         self.course.act(torch.tensor([action]))
-        self._core.match(self.course.seeds[0])
+        self.core.match(self.course.seeds[0])
         if self.course.state.blended.any():
             guard_saving(self.model, True)
 
     def _measure(self) -> tuple[Measurement, Figures]:
         probed = self.course.seeds.probe[0].nonzero().flatten().tolist()
-        return self._gauge.measure(probed, self._losses, is_entry=not self.rows)
+        return self.gauge.measure(probed, self._losses, is_entry=not self.rows)
 
     def _measure_and_record(self) -> None:
         now, figures = self._measure()
@@ -290,9 +295,9 @@ class Grower:
         rolled_back = self._snapshot is not None and bool(self.course.diverged(now))
         if self._snapshot is not None and rolled_back:
             self.course.roll_back(torch.tensor([True]))
-            self._core.match(self.course.seeds[0])
-            self._core.restore(self._snapshot)
-            self._core.begin_step(self.course.steps)
+            self.core.match(self.course.seeds[0])
+            self.core.restore(self._snapshot)
+            self.core.begin_step(self.course.steps)
             self._losses = []
             now, figures = self._measure()
         train_loss = now.train_loss.item() if self._losses else None
@@ -301,7 +306,7 @@ class Grower:
         self._action, self._snapshot, self._losses = None, None, []
         row = self.rows[-1]
         if len(self.rows) == 1 or rank(row["score"], row["loss"]) > rank(self.best["score"], self.best["loss"]):
-            with self._gauge.inspecting() if self._ranks.count > 1 else nullcontext():
+            with self.gauge.inspecting() if self._ranks.count > 1 else nullcontext():
                 self.best = self.as_it_stands()
 
     def _record(self, record: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
-from typing import Protocol
+from typing import Protocol, cast
 
 from esper.common.errors import EsperError
 from esper.growth.core import State
@@ -53,7 +53,7 @@ class Growing:
 
     def _new_loop(self, is_twin: bool) -> Loop:
         if not self._recipe.uses_lightning:
-            return PlainLoop(self._recipe, is_twin)
+            return PlainLoop(self._recipe, cast(PlainLoop, self._loop) if is_twin else None)
         from esper.user.lightning_loop import LightningLoop
 
         return LightningLoop(self._recipe, is_twin)

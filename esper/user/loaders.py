@@ -6,9 +6,18 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    TensorDataset,
+    default_collate,
+)
 
 from esper.common.randomness import derive_seed, generator
 
@@ -45,6 +54,36 @@ def one_pass(source: Iterable[Any], *keys: int | str) -> Iterator[Iterator[Any]]
 
 def is_plain_loader(source: Any) -> bool:
     return type(source) is DataLoader and bool(source.batch_size) and not isinstance(source.dataset, IterableDataset)
+
+
+class _RowNumbers(Dataset[int]):
+    def __init__(self, rows: int) -> None:
+        self.rows = rows
+
+    def __len__(self) -> int:
+        return self.rows
+
+    def __getitems__(self, indices: list[int]) -> list[int]:
+        return indices
+
+
+def tensors_behind(source: Any) -> tuple[Tensor, ...] | None:
+    """Those of a loader that does nothing but pick rows of tensors."""
+    if is_plain_loader(source) and type(source.dataset) is TensorDataset and source.collate_fn is default_collate:
+        return tuple(tensor.detach() for tensor in source.dataset.tensors)
+    return None
+
+
+def row_numbers(loader: Any) -> DataLoader[int]:
+    """A loader that gives, for each of this one's batches, the numbers of its rows."""
+    numbers: DataLoader[int] = copy.copy(loader)
+    vars(numbers).update(dataset=_RowNumbers(len(loader.dataset)), collate_fn=_as_tensor, pin_memory=False)
+    vars(numbers).update(num_workers=0, timeout=0, persistent_workers=False, prefetch_factor=None)
+    return numbers
+
+
+def _as_tensor(indices: list[int]) -> Tensor:
+    return torch.from_numpy(np.array(indices, np.int64))
 
 
 def _resampled(loader: DataLoader[Any], sampler: Any, **changes: Any) -> DataLoader[Any]:

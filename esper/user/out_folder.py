@@ -23,7 +23,7 @@ from esper.user.result import Result
 FORMAT = 2
 _CHECKPOINT, _INPUT = "checkpoint.pt", "input.safetensors"
 _REPORTS = ("summary.json", "diagnostics.json", "report.html")
-_FREE = {"out", "on_step", "progress", "device"}  # what may change when a run resumes
+_FREE = {"out", "on_step", "progress", "device", "engine"}  # what may change when a run resumes
 
 
 def _digest(tensors: Iterable[torch.Tensor]) -> str:

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
+from functools import partial
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
@@ -10,6 +11,7 @@ from esper.common.randomness import seeded_everywhere
 from esper.common.trees import cloned
 from esper.growth.core import State
 from esper.growth.hosts import read_weights, write_weights
+from esper.user.compiled_steps import CompiledSteps, compiled_steps
 from esper.user.grower import Grower
 from esper.user.recipe import Recipe
 
@@ -17,8 +19,9 @@ from esper.user.recipe import Recipe
 class PlainLoop:
     grower: Grower
 
-    def __init__(self, recipe: Recipe, is_twin: bool) -> None:
-        self.recipe, self.is_twin = recipe, is_twin
+    def __init__(self, recipe: Recipe, twin_of: "PlainLoop | None" = None) -> None:
+        self.recipe, self.is_twin = recipe, twin_of is not None
+        self._compiled: CompiledSteps | None = twin_of._compiled if twin_of else None
         self.model, self.feed = recipe.new_model(), recipe.new_feed()
         self.optimizer = recipe.new_optimizer(self.model)
         self.scheduler = recipe.new_scheduler(self.optimizer, self.feed)
@@ -29,6 +32,8 @@ class PlainLoop:
         if state is not None:
             self._load(state)
         self.optimizer.zero_grad()
+        if not self.is_twin:
+            self._compiled = compiled_steps(self.recipe, self.grower.core, self.optimizer, self.scheduler)
         try:
             between_steps()
             while not self.grower.course.done:
@@ -39,20 +44,32 @@ class PlainLoop:
 
     def _train(self, step: int) -> None:
         on_plateau = isinstance(self.scheduler, ReduceLROnPlateau)
+        advance = None if self.scheduler is None or on_plateau else self.scheduler.step
+        self.grower.decide()
+        compiled = self._compiled if self._compiled and self._compiled.can_run(self.grower.core) else None
+        self.grower.gauge.shortcut = compiled.validate if compiled else None
         with seeded_everywhere(self.recipe.random_seed, "train", step, device=self.recipe.device):
-            for batch in self.feed.batches(step):
-                loss = self.recipe.objective(self.model, batch)
-                # The mean over a batch with every label ignored is NaN, and a frozen host with no seed has no gradient.
-                if math.isfinite(loss.item()) and loss.requires_grad:
-                    loss.backward()
-                self.optimizer.step()
-                self.optimizer.zero_grad()
-                self.grower.update(loss)
-                if self.scheduler is not None and not on_plateau:
-                    self.scheduler.step()
+            if compiled:
+                if advance:  # with no gradients this changes nothing, and a scheduler warns unless it has happened
+                    self.optimizer.step()
+                self.grower.update_all(partial(compiled.train, self.feed, step, advance))
+            else:
+                self._train_in_torch(step, advance)
         row = self.grower.validate()
         if on_plateau:
             self.scheduler.step(row["quality" if self.scheduler.mode == "max" else "loss"])
+
+    def _train_in_torch(self, step: int, advance: Callable[[], None] | None) -> None:
+        for batch in self.feed.batches(step):
+            loss = self.recipe.objective(self.model, batch)
+            # The mean over a batch with every label ignored is NaN, and a frozen host with no seed has no gradient.
+            if math.isfinite(loss.item()) and loss.requires_grad:
+                loss.backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            self.grower.update(loss)
+            if advance:
+                advance()
 
     def state(self) -> State:
         """It refers to the live weights' moments, so it must be used or written before training goes on."""

@@ -5,7 +5,7 @@ import inspect
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field, PositiveInt
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from esper.common.errors import EsperError
 from esper.common.randomness import derive_seed, seeded_everywhere
+from esper.growth.catalog import Catalog
 from esper.growth.hosts import avoid_nested_tensors, copy_of, device_of, frozen_names, unwrapped, usable_device
 from esper.user.averaging import size_of
 from esper.user.batches import BatchReader, narrowed
@@ -34,6 +35,7 @@ class GrowOptions(Options):
     optimizer: Any = None
     scheduler: Callable[..., Any] | None = None
     device: Any = None
+    engine: Literal["auto", "compiled", "loop"] = "auto"
     freeze_host: bool = False
     trainable: Names = []  # noqa: RUF012  # pydantic copies it
     compare: bool = True
@@ -65,11 +67,14 @@ class Recipe:
         self.template = template = unwrapped(self.wrapped)  # never trained
         avoid_nested_tensors(template)
         self.uses_lightning = options.loss is None and trains_itself(template)
+        if self.uses_lightning and options.engine == "compiled":
+            raise EsperError('engine="compiled" cannot be used: a LightningModule is trained by its own steps.')
         self._sources = {
             name: open_source(data, name, options.batch_size) for name, data in (("train", train), ("val", val))
         }
         example, _ = (first_batch(source, name, options.batch_size) for name, source in self._sources.items())
 
+        self._catalog: Catalog | None = None
         self.reader: BatchReader | None = None
         self._reads: dict[str, Callable[[Any], Any]]
         if self.uses_lightning:
@@ -108,8 +113,11 @@ class Recipe:
             owns_training=True,
             constant=self.constant,
             batch_size=size_of(self.example),
+            catalog=self._catalog,
         )
-        return Grower(model, loss, self.monitor, client=client, **training, **options)
+        grower = Grower(model, loss, self.monitor, client=client, **training, **options)
+        self._catalog = grower.course.catalog
+        return grower
 
     def new_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         # With nothing to train, an optimizer still carries the schedule that the seeds follow.

@@ -82,6 +82,10 @@ class Validator:
         return "accuracy" if self._use_accuracy and self.reduction.predictions else FALL_IN_LOSS
 
     @property
+    def by_accuracy(self) -> bool:
+        return self.metric is None and self.name != FALL_IN_LOSS
+
+    @property
     def higher_is_better(self) -> bool:
         return self.metric is None or self.metric.higher_is_better
 
@@ -89,7 +93,7 @@ class Validator:
         """Call inside `inspecting`. One pass over the data serves every variant of the model."""
         sums = [[0.0] * 4 for _ in variants]
         metrics = [self.metric.start(device_of(self.model)) if self.metric else None for _ in variants]
-        by_accuracy = self.metric is None and self.name != FALL_IN_LOSS
+        by_accuracy = self.by_accuracy
         watched = wholes(self.model) if self.metric else []
         with one_pass(self.batches, "validation") as batches, watching_calls(self.model, watched) as calls:
             for batch in batches:

@@ -1,0 +1,163 @@
+"""The steps of `grow` in the compiled kernels, where the model, the loss and the optimizer allow.
+
+The modules and their optimizers stay the true state. Each step copies it in and out, which costs little beside the
+step, so rollbacks and checkpoints need not know, and any step may run in torch instead.
+"""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
+
+from esper.common.errors import EsperError
+from esper.compiled.checking import check_host, check_size, lower_every_seed
+from esper.compiled.design import Design, Held
+from esper.compiled.format import ADAM
+from esper.compiled.host import CompiledHost, Examples, Readings, run_jobs
+from esper.compiled.ops import Unsupported
+from esper.compiled.weights import Weights, adam_settings, check_optimizer, scheduled, seed_group
+from esper.growth.catalog import count_flops
+from esper.growth.core import GrowerCore
+from esper.growth.hosts import undisturbed
+from esper.lifecycle.actions import CHOICES
+from esper.user.averaging import size_of
+from esper.user.feeds import TrainingFeed
+from esper.user.recipe import Recipe
+from esper.user.schedule import Schedule
+from esper.user.validation import Figures
+
+log = logging.getLogger(__name__)
+
+
+def compiled_steps(
+    recipe: Recipe, core: GrowerCore, optimizer: torch.optim.Optimizer, scheduler: Any
+) -> "CompiledSteps | None":
+    """None if the steps are to run in torch."""
+    if recipe.options.engine == "loop":
+        return None
+    try:
+        steps = CompiledSteps(recipe, core, optimizer, scheduler)
+    except Unsupported as reason:
+        _fall_back(recipe, reason)
+        return None
+    log.info("Training on the compiled engine.")
+    return steps
+
+
+def _fall_back(recipe: Recipe, reason: Unsupported) -> None:
+    if recipe.options.engine == "compiled":
+        raise EsperError(f'engine="compiled" cannot be used: {reason}. Leave `engine` out.') from None
+    log.info("Training in PyTorch, not on the compiled engine: %s.", reason)
+
+
+class CompiledSteps:
+    """They serve a run and its twin. Raises `Unsupported` with the reason."""
+
+    def __init__(self, recipe: Recipe, core: GrowerCore, optimizer: torch.optim.Optimizer, scheduler: Any) -> None:
+        self._recipe, model = recipe, recipe.new_model()
+        if recipe.device.type != "cpu" or torch.is_autocast_enabled("cpu"):
+            raise Unsupported("it works in float32 on a CPU")
+        if recipe.new_feed().columns is None:
+            raise Unsupported("the training data is not tensors in memory, or a plain DataLoader over them")
+        check_optimizer(optimizer)
+        held = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+        if any(weight.requires_grad and id(weight) not in held for weight in core.host.parameters()):
+            raise Unsupported("the optimizer leaves out some of the trainable weights")
+        if scheduler is not None and not isinstance(scheduler, LRScheduler):
+            raise Unsupported("the scheduler is not one of torch's")
+        if recipe.options.engine == "auto":
+            with undisturbed(model):
+                flops = count_flops(lambda: recipe.objective(model, recipe.example)) / size_of(recipe.example)
+            check_size(flops, 1, torch.get_num_threads())
+        self._design = Design(model, recipe.objective, recipe.example, core.catalog, core.settings)
+        if recipe.options.engine == "compiled":
+            lower_every_seed(self._design)
+        check_host(self._design, model, recipe.example)
+        self._monitored = self._read_monitored()
+
+    def _read_monitored(self) -> Examples | None:
+        """A metric needs the outputs as tensors, so then validation stays in torch. So it does on a stream."""
+        recipe, inputs, targets = self._recipe, [], []
+        if recipe.options.metric is not None or recipe.monitor.columns is None:
+            return None
+        for batch in recipe.monitor:
+            inputs.append(batch[0])
+            targets.append(batch[1])
+        return Examples.of(torch.cat(inputs), torch.cat(targets))
+
+    def can_run(self, core: GrowerCore) -> bool:
+        """With the seeds that are planted now."""
+        try:
+            held = self._held(core)
+            self._design.plan(held, True, size_of(self._recipe.example))
+            self._design.plan(tuple(each if each and each.is_blended else None for each in held), False, 0)
+            if self._recipe.options.on_step:  # which may have changed a number that the model reads
+                check_host(self._design, self._recipe.new_model(), self._recipe.example)
+        except Unsupported as reason:
+            _fall_back(self._recipe, reason)
+            return False
+        return True
+
+    def train(
+        self, feed: TrainingFeed, step: int, advance: Callable[[], None] | None, core: GrowerCore, schedule: Schedule
+    ) -> Tensor:
+        """Returns each minibatch's loss. `advance` steps the scheduler."""
+        rows, host, (optimizer,) = feed.rows(step), self._mirror(core, with_moments=True), core.optimizers
+        minibatches = sum(map(len, rows))
+        groups, factors = [], []
+        for _ in range(minibatches if advance else 1):
+            groups.append([adam_settings(group) for group in optimizer.param_groups])
+            factors.append(schedule.factor() if core.planted else 1.0)
+            if advance:
+                advance()
+        settings = [np.array(groups, ADAM), scheduled([seed_group(core.settings.seed_lr)], factors)]
+        settings = [each.repeat(minibatches // len(each), 0) for each in settings]
+        readings, first = Readings(1, len(core.slots), minibatches, senses=False), 0
+        for chunk in self._chunks(rows):
+            examples = Examples.of(*feed.take(chunk.flatten()), len(chunk))
+            run_jobs([host.training_job(examples, settings, readings, 0, first)])
+            first += len(chunk)
+        host.write(0, core.host, optimizer)
+        for owner, slot in enumerate(core.slots, 1):
+            if slot.seed is not None:
+                host.write(owner, slot.seed, slot.optimizer)
+        measured = torch.from_numpy(readings.minibatches[0])
+        core.count_updates(measured[:, 2:].T.clone())
+        return measured[:, 0].clone()
+
+    def validate(self, core: GrowerCore, probed: Sequence[int], by_accuracy: bool) -> list[Figures] | None:
+        """The model as it stands, and then without each probed seed."""
+        if self._monitored is None:
+            return None
+        readings, slots = Readings(1, len(core.slots), 0), range(len(core.slots))
+        run_jobs([self._mirror(core).validation_job(self._monitored, [slot in probed for slot in slots], readings, 0)])
+        columns = readings.totals[0, [0, *(1 + slot for slot in probed)]].tolist()
+        return [Figures(loss / count, 100 * hits / count if by_accuracy else None) for loss, hits, count in columns]
+
+    def _chunks(self, rows: list[Tensor]) -> Iterator[Tensor]:
+        for batches in rows:
+            yield from batches.split(max(self._design.examples_at_once // batches.shape[1], 1))
+
+    def _held(self, core: GrowerCore) -> tuple[Held | None, ...]:
+        return tuple(
+            None
+            if slot.seed is None
+            else Held(slot.blueprint, CHOICES["blend"].index(slot.seed.blend_name), slot.alpha > 0)
+            for slot in core.slots
+        )
+
+    def _mirror(self, core: GrowerCore, with_moments: bool = False) -> CompiledHost:
+        design = self._design
+        host = CompiledHost(
+            design, Weights(design.layout, core.host, core.optimizers[0] if with_moments else None), None
+        )
+        for number, (slot, held) in enumerate(zip(core.slots, self._held(core), strict=True)):
+            if held and slot.seed is not None:
+                layout = design.seed(number, held.blueprint, held.blend).layout
+                host.plant(number, held, Weights(layout, slot.seed, slot.optimizer if with_moments else None))
+                host.set_alpha(number, slot.alpha, slot.lr_scale)
+        return host
