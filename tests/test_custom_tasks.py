@@ -212,7 +212,7 @@ def test_a_policy_trains_on_every_task(task, tmp_path, cifar_archive, caplog, re
     }[task]
     with caplog.at_level("INFO"):
         assert np.isfinite(run_here(tmp_path / "run", *overrides, "env.batch_size=8"))
-    assert f"; {engine} engine" in caplog.text and ("Using the loop engine: " in caplog.text) == (engine == "loop")
+    assert f"; {engine} engine" in caplog.text and ("Not compiled: " in caplog.text) == (engine == "loop")
 
 
 def test_the_envs_of_a_mix_take_turns(tmp_path):

@@ -1,5 +1,7 @@
 import gc
 import logging
+import re
+from functools import cache
 
 import pytest
 import torch
@@ -17,7 +19,9 @@ from esper.growth.sensors import Tap
 from esper.lifecycle.actions import Op
 from esper.lifecycle.state import Stage
 
-ENGINES = ["fused", "loop"]
+FAST = ["compiled", "fused"]
+ENGINES = [*FAST, "loop"]
+IN_TORCH = ["fused", "loop"]
 # Adam turns rounding noise in a near-zero gradient into a full-sized step, so the comparisons use a gentle rate.
 GENTLE = ("task.optimizer.lr=0.002", "task.seed_lr=0.002")
 HOSTS = {
@@ -41,9 +45,9 @@ def grown(*overrides, indices=(0, 0, 1, 2), schedules=None):
     return episodes, [episodes.deliver(index).state_dict() for index in range(len(indices))]
 
 
-def assert_same_losses(fused, loop):
+def assert_same_losses(fast, loop):
     # Rounding now and then flips a ReLU or a maximum, after which that env drifts a little.
-    gaps = (fused.losses - loop.losses).abs()
+    gaps = (fast.losses - loop.losses).abs()
     assert gaps.median() < 1e-6 and gaps.max() < 1e-3
 
 
@@ -51,49 +55,56 @@ def weights(state):
     return {name: value.cpu() for name, value in state.items() if value.is_floating_point()}
 
 
+@cache
+def in_the_loop(host):
+    return grown(*HOSTS[host], "env.engine=loop")
+
+
+@pytest.mark.parametrize("engine", FAST)
 @pytest.mark.parametrize("host", HOSTS)
-def test_fused_equals_loop(host):
-    (fused, fused_models), (loop, loop_models) = (grown(*HOSTS[host], f"env.engine={engine}") for engine in ENGINES)
-    stages = Moment.stack(fused.history, 1).state.stage
+def test_whole_episodes_equal_the_loop(host, engine):
+    (fast, fast_models), (loop, loop_models) = grown(*HOSTS[host], f"env.engine={engine}"), in_the_loop(host)
+    stages = Moment.stack(fast.history, 1).state.stage
     assert max(len(stages[:, step].unique()) for step in range(11)) >= 4
     assert stages.equal(Moment.stack(loop.history, 1).state.stage)
-    assert_same_losses(fused, loop)
+    assert_same_losses(fast, loop)
     for name in ("train_loss", "gradient_norm", "movement", "sensors"):
-        torch.testing.assert_close(getattr(fused.now, name), getattr(loop.now, name), atol=5e-3, rtol=5e-3)
+        torch.testing.assert_close(getattr(fast.now, name), getattr(loop.now, name), atol=5e-3, rtol=5e-3)
     # In an env that has drifted, one of the 256 validation examples may change sides.
-    apart = (fused.ledger.contribution - loop.ledger.contribution).abs().amax(1).sort().values
+    apart = (fast.ledger.contribution - loop.ledger.contribution).abs().amax(1).sort().values
     assert apart[-2] < 0.11 and apart[-1] < 0.4
-    pairs = zip(fused_models, loop_models, strict=True)
+    pairs = zip(fast_models, loop_models, strict=True)
     gaps = [max((ours[name] - value).abs().max() for name, value in weights(theirs).items()) for ours, theirs in pairs]
     assert sorted(gaps)[-2] < 1e-3 and max(gaps) < 0.05  # every weight, but for one env that may have drifted
 
 
 @pytest.mark.parametrize("host", ["mnist1d", "BatchNorm images"])
 def test_envs_that_share_their_inputs_equal_the_loop(host):
-    fused, loop = (grown(*HOSTS[host], f"env.engine={engine}", indices=(0, 0, 1, 1))[0] for engine in ENGINES)
-    assert_same_losses(fused, loop)
+    fast, loop = (grown(*HOSTS[host], f"env.engine={engine}", indices=(0, 0, 1, 1))[0] for engine in IN_TORCH)
+    assert_same_losses(fast, loop)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", IN_TORCH)
 @pytest.mark.parametrize("host", ["mnist1d", "BatchNorm images"])
 def test_cuda_equals_cpu(host, engine):
     on_gpu, on_cpu = (grown(*HOSTS[host], f"env.engine={engine}", f"env.device={d}")[0] for d in ("cuda", "cpu"))
     torch.testing.assert_close(on_gpu.losses, on_cpu.losses, atol=2e-2, rtol=0)
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", IN_TORCH)
 def test_bfloat16_stays_close_to_float32(engine):
     half, full = (grown(*synthetic(), f"env.engine={engine}", f"env.precision={p}")[0] for p in ("bfloat16", "float32"))
     assert 0 < (half.losses - full.losses).abs().max() < 0.05
 
 
-def test_results_do_not_depend_on_the_number_of_workers():
-    alone, models = grown("env.engine=fused")
-    with GrowthEnv(small_config(*GENTLE, "env.workers=2")) as env:
+@pytest.mark.parametrize(("engine", "rounding"), [("compiled", 0), ("fused", 1e-5)])
+def test_results_do_not_depend_on_the_number_of_workers(engine, rounding):
+    alone, models = grown(f"env.engine={engine}")
+    with GrowthEnv(small_config(*GENTLE, f"env.engine={engine}", "env.workers=2")) as env:
         shared = play(env.start(env.instances("train", (0, 0, 1, 2))), mixed_schedules())
-        torch.testing.assert_close(shared.losses, alone.losses, atol=1e-5, rtol=0)
-        torch.testing.assert_close(shared.deliver(3).state_dict(), models[3], atol=1e-4, rtol=0)
+        torch.testing.assert_close(shared.losses, alone.losses, atol=rounding, rtol=0)
+        torch.testing.assert_close(shared.deliver(3).state_dict(), models[3], atol=10 * rounding, rtol=0)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -189,12 +200,13 @@ def test_the_counterfactual_is_that_of_the_delivered_model_and_changes_nothing(e
     torch.testing.assert_close(episodes.deliver(0).state_dict(), model.state_dict(), atol=0, rtol=0)
 
 
-def test_a_host_that_cannot_be_fused_falls_to_the_loop_and_says_why(caplog):
+@pytest.mark.parametrize("engine", FAST)
+def test_a_host_that_suits_no_fast_engine_falls_to_the_loop_and_says_why(engine, caplog):
     with caplog.at_level(logging.INFO):
         assert GrowthEnv(small_config(*synthetic("SyntheticDropout"))).setup.choice.name == "loop"
-    assert "dropout" in caplog.text
+    assert re.search(f"Not {engine}: [^.]*dropout", caplog.text)
     with pytest.raises(EsperError, match="dropout"):
-        GrowthEnv(small_config(*synthetic("SyntheticDropout"), "env.engine=fused"))
+        GrowthEnv(small_config(*synthetic("SyntheticDropout"), f"env.engine={engine}"))
 
 
 def test_a_blueprint_that_looks_across_channels_is_not_fused(monkeypatch):
@@ -205,7 +217,7 @@ def test_a_blueprint_that_looks_across_channels_is_not_fused(monkeypatch):
         GrowthEnv(small_config("env.engine=fused"))
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", IN_TORCH)
 def test_no_activation_outlives_its_step(engine):
     grown(f"env.engine={engine}")
     gc.collect()

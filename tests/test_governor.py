@@ -15,14 +15,15 @@ from esper.lifecycle.state import Stage
 def poison(patch, env, victim, at_step):
     """Give one env's host NaN inputs for one step."""
     task = env.setup.task
-    read, calls = task.train_batches, []
+    read, calls = task.train_rows, []
 
-    def train_batches(instance, step):
+    def train_rows(instance, step):
+        examples, rows = read(instance, step)
         spoil = (instance, step) == (victim, at_step) and not calls
         calls.extend([1] * spoil)
-        return [(inputs * torch.nan if spoil else inputs, targets) for inputs, targets in read(instance, step)]
+        return replace(examples, inputs=examples.inputs * torch.nan) if spoil else examples, rows
 
-    patch.setattr(task, "train_batches", train_batches)
+    patch.setattr(task, "train_rows", train_rows)
 
 
 @pytest.mark.parametrize("engine", ["compiled", "fused", "loop"])

@@ -32,7 +32,7 @@ def lower_every_seed(design: Design) -> None:
 
 def check_host(design: Design, host: nn.Module, batch: tuple[Tensor, Tensor]) -> None:
     """This catches what a trace cannot see, such as Python's own arithmetic."""
-    host, examples = copy_of(host), Examples.of(*batch)
+    host, examples = copy_of(host), Examples.of(batch)
     compiled, readings = (
         CompiledHost(design, Weights(design.layout, host), None),
         Readings(1, len(design.catalog.sites), 1),

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from esper.common.settings import SeedRules
-from esper.compiled.format import LANES, PROGRAM, SENSOR
+from esper.compiled.format import LANES, PROGRAM, SENSOR, Tapped
 from esper.compiled.linking import Part, Place, Program, link
 from esper.compiled.ops import Fragment, Joint, Unsupported
 from esper.compiled.tracing import lower_host, lower_seed
@@ -43,7 +43,7 @@ class Plan:
     program: Program
     record: bytes  # a PROGRAM
     scratch_rows: int
-    learns: list[np.ndarray | None]  # for each owner's segments
+    learns: dict[int, np.ndarray]  # for each owner's segments
     tables: tuple[np.ndarray, ...]  # which the record points to
 
 
@@ -85,7 +85,11 @@ class Design:
         if not all(isinstance(part, Tensor) for part in batch) or batch[0].dtype != torch.float32 or batch[0].ndim < 2:
             raise Unsupported("a batch is not one float32 tensor of inputs and one of targets")
         self.catalog, self.rules, self.objective = catalog, rules, objective
-        self.examples_at_once, self._targets = max(_READ_AT_ONCE // batch[0][0].numel(), 1), batch[1][0].numel()
+        self.input_shape, self.target_size = (
+            tuple(batch[0][0].movedim(0, -1).shape),
+            batch[1][0].numel(),
+        )  # as in Examples
+        self.examples_at_once = max(_READ_AT_ONCE // batch[0][0].numel(), 1)
         host, self._fragments = copy_of(host), {}
         try:
             self.layout = Layout(host)
@@ -103,51 +107,51 @@ class Design:
 
     def _plan(self, held: Sequence[Held | None], trains: bool, batch_size: int) -> Plan:
         """In validation `batch_size` is 0, and isolated seeds are not in `held`."""
-        fragment, layouts = self._fragments[trains], [self.layout]
-        parts: list[Part | None] = []
+        fragment, owners = self._fragments[trains], {0: (self.layout, _learned(self.layout))}
+        parts: list[Part | None] = [None] * len(held)
         for slot, each in enumerate(held):
-            seed = each and self.seed(slot, each.blueprint, each.blend)
-            parts.append(
-                each and seed and Part(partial(seed.branch, trains), each.is_blended, seed.learned(each.is_blended))
-            )
-            layouts.append(seed and seed.layout)
-        learned = [_learned(self.layout), *(part.learned if part else frozenset() for part in parts)]
-        program = link(fragment, learned[0], parts, self.catalog.sites if trains else None, LEAK[self.rules.isolation])
-        target = Place(program.rows, program.rows, self._targets)
-        rows = program.rows + 1 + target.rows
-
-        # Few tiles stay in the cache. Many share the cost of summing each weight's gradient over the lanes.
-        has_few_rows = sum(layout.size for layout in layouts if layout) > 2 * rows
-        tiles = _tiles(batch_size or _MAX_TILES * LANES)
-        tiles = tiles if program.couples_examples else min(tiles, _MAX_TILES if has_few_rows and trains else 1)
+            if each is not None:
+                seed = self.seed(slot, each.blueprint, each.blend)
+                parts[slot] = part = Part(partial(seed.branch, trains), each.is_blended, seed.learned(each.is_blended))
+                owners[1 + slot] = seed.layout, part.learned
+        program = link(
+            fragment, owners[0][1], parts, self.catalog.sites if trains else None, LEAK[self.rules.isolation]
+        )
+        target = Place(program.rows, program.rows, self.target_size)
+        rows, tiles = program.rows + 1 + target.rows, _tiles(batch_size)
         if program.couples_examples and not trains:
-            raise Unsupported("it has a BatchNorm that uses the batch's statistics in eval mode")
-        scratch_rows = 1 + tiles + 2 * tiles * rows + rows // (4 * LANES) + 1
-        sensors = np.zeros(len(held) * trains, SENSOR)
-        shapes = {op.slot: op.features.index for op in fragment.ops if self._is_watched(op)}
-        for slot in range(len(sensors)):
-            if slot not in shapes:
-                raise Unsupported(f"the host never runs its slot {self.catalog.sites[slot].name}")
-            size, width = shapes[slot].size, self.catalog.sites[slot].width
-            examples = min(examples_read(size), batch_size)
-            sensors[slot] = scratch_rows, width, size // width, examples
-            scratch_rows += 4 * _tiles(examples) * size
+            raise Unsupported("the host has a BatchNorm that uses the batch's statistics in eval mode")
+        if not program.couples_examples:
+            # One tile stays in the cache. Several share the cost of summing each weight's gradient over the lanes.
+            has_few_rows = sum(layout.size for layout, _ in owners.values()) > 2 * rows
+            tiles = min(tiles, _MAX_TILES) if trains and has_few_rows else 1
+        scratch_rows = 1 + tiles + 2 * tiles * rows + rows // (4 * LANES) + 1  # as `kernels.step` lays it out
+        sensors, scratch_rows = (
+            self._sensors(batch_size, scratch_rows) if trains else (np.zeros(0, SENSOR), scratch_rows)
+        )
 
-        job, outputs = np.zeros((), PROGRAM), np.ascontiguousarray(fragment.output.index.ravel(), np.int32)
-        fields = {"trains": trains, "ops": program.ops.ctypes.data, "op_count": len(program.ops), "rows": rows}
-        fields |= {"owner_count": len(layouts), "sensors": sensors.ctypes.data, "sensor_count": len(sensors)}
-        fields |= {"tiles": tiles, "loss": self.loss, "output_table": outputs.ctypes.data, "outputs": len(outputs)}
-        fields |= {"input": program.input, "target": target, "output": program.output}
-        for name, value in (fields | {"penalty": self.rules.output_penalty}).items():
-            job[name] = value
-        learns = [
-            layout and np.array([at in wanted and at in used for at in layout.segments["offset"].tolist()])
-            for layout, wanted, used in zip(layouts, learned, program.used, strict=True)
-        ]
-        return Plan(program, job.tobytes(), scratch_rows, learns, (sensors, outputs))
+        outputs = np.ascontiguousarray(fragment.output.index.ravel(), np.int32)
+        lists = program.ops.ctypes.data, len(program.ops), sensors.ctypes.data, len(sensors), 1 + len(held)
+        loss, places = (self.loss, outputs.ctypes.data, len(outputs)), (program.input, target, program.output)
+        record = np.array((trains, *lists, rows, tiles, *loss, *places, self.rules.output_penalty), PROGRAM)
+        learns = {  # like torch's Adam, it passes over a weight that has no part in the loss
+            owner: np.isin(layout.segments["offset"], list(learned & program.used[owner]))
+            for owner, (layout, learned) in owners.items()
+        }
+        return Plan(program, record.tobytes(), scratch_rows, learns, (sensors, outputs))
 
-    def _is_watched(self, op: object) -> bool:
-        return isinstance(op, Joint) and op.branch in (None, self.catalog.sites[op.slot].watched_pair)
+    def _sensors(self, batch_size: int, first_row: int) -> tuple[np.ndarray, int]:
+        """SENSOR for each slot, and the row after their stores."""
+        joints = {(op.slot, op.branch): op for op in self._fragments[True].ops if isinstance(op, Joint)}
+        records = []
+        for slot, site in enumerate(self.catalog.sites):
+            joint = joints.get((slot, site.watched_pair if site.pairs else None))
+            if joint is None or joint.features.index.size != site.size:
+                raise Unsupported(f"the host does not give the features that were found at its slot {site.name}")
+            examples = min(examples_read(site.size), batch_size)
+            records.append((first_row, site.width, site.size // site.width, examples))
+            first_row += len(Tapped) * _tiles(examples) * site.size
+        return np.array(records, SENSOR), first_row
 
 
 # Architectures with the same sites share their seeds' fragments.

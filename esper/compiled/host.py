@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from esper.common.errors import EsperError
 from esper.compiled.design import Design, Held, Plan
 from esper.compiled.format import ABSENT, LANES, MOMENTS, OWNER
 from esper.compiled.library import load_kernels
@@ -29,7 +30,8 @@ class Examples:
     indices: np.ndarray  # int64 [batch, example]
 
     @classmethod
-    def of(cls, inputs: Tensor, targets: Tensor, batches: int = 1) -> Self:
+    def of(cls, batch: Sequence[Tensor], batches: int = 1) -> Self:
+        inputs, targets = (part.detach() for part in batch)
         given = inputs.numpy().transpose(0, *range(2, inputs.ndim), 1), targets.numpy()
         arrays = [np.ascontiguousarray(each, np.float32) for each in given]
         return cls(arrays[0], arrays[1], np.arange(len(arrays[0])).reshape(batches, -1))
@@ -119,9 +121,9 @@ class CompiledHost:
         """
         batches, size = examples.indices.shape
         plan = self.design.plan(tuple(self.held), True, size)
-        for weights, learns, counted in zip(self.weights, plan.learns, plan.program.counted, strict=True):
+        for owner, (weights, counted) in enumerate(zip(self.weights, plan.program.counted, strict=True)):
             if weights:
-                weights.segments["learns"] = learns
+                weights.segments["learns"] = plan.learns[owner]
                 for name in counted * (settings is not None):
                     weights.counts[name] += batches
         adam = [(each.ctypes.data, each.shape[1]) for each in settings or ()]
@@ -149,5 +151,8 @@ class CompiledHost:
         return np.array(records, OWNER)
 
     def _job(self, plan: Plan, examples: Examples, work: tuple[int, ...], pointed_to: tuple[Any, ...]) -> Job:
+        design, count = self.design, len(examples.inputs)
+        if examples.inputs.shape[1:] != design.input_shape or examples.targets.size != count * design.target_size:
+            raise EsperError("Some examples have another shape than the first. Pad them, or use the loop engine.")
         record = array("q", (*examples.fields, *work, 0)).tobytes() + plan.record
         return Job(record, plan.scratch_rows, (plan, examples, *pointed_to, *self.weights))

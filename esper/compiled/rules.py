@@ -285,7 +285,7 @@ for _names, *_settings in (
     ("exp", Function.EXP, 0, 0),
     ("sqrt", Function.SQRT, 0, 0),
 ):
-    rule(_names)(partial(_mapped, *_settings))  # type: ignore[arg-type]
+    rule(_names)(partial(_mapped, *_settings))
 
 
 @rule("relu")

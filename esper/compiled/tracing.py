@@ -1,12 +1,10 @@
 """Lowering a module by running it once and watching its calls to torch, so that it is never written twice."""
 
 import inspect
-import random
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -16,6 +14,7 @@ from esper.common.trees import tensors_in
 from esper.compiled.calls import EXAMPLES, Call
 from esper.compiled.format import IGNORED, Loss
 from esper.compiled.ops import Fragment, Joint, Unsupported, Value
+from esper.compiled.purity import python_state, refuse_hooks, refuse_side_effects
 from esper.compiled.rules import RULES
 from esper.compiled.weights import Layout, is_counter
 from esper.growth.sites import Site
@@ -48,6 +47,7 @@ class _Tracer(TorchFunctionMode):
             self.targets[id(result)] = result
         elif function not in _UNTRACED and (name not in _QUESTIONS or isinstance(result, Tensor)):
             try:
+                refuse_side_effects(_Tracer.run.__code__)
                 (self._note_loss if function in _LOSSES else self._lower)(function, result, args, kwargs)
             except Unsupported as error:
                 self.failure = self.failure or error
@@ -95,7 +95,7 @@ class _Tracer(TorchFunctionMode):
 
     def run(self, module: nn.Module, forward: Callable[[Tensor], Any], given: Value) -> Any:
         self.call.bind(example := torch.zeros(EXAMPLES, *given.index.shape), given)
-        before = _python_state(module)
+        before = python_state(module)
         try:
             with torch.enable_grad(), self:
                 output = forward(example)
@@ -103,30 +103,14 @@ class _Tracer(TorchFunctionMode):
             raise
         except Exception as error:  # the user's code, which may raise anything
             raise self.failure or Unsupported(f"it fails on a batch of {EXAMPLES} ({error})") from error
-        if self.failure or _python_state(module) != before:
+        if self.failure or python_state(module) != before:
             raise self.failure or Unsupported("it changes its own attributes, or draws random numbers, as it runs")
         return output
 
 
-def _python_state(module: nn.Module) -> list[Any]:
-    """What would stand still if the kernels ran in the module's place."""
-    attributes = [value for each in module.modules() for value in vars(each).values()]
-    marks = [(id(value), len(value) if isinstance(value, list | dict | set) else 0) for value in attributes]
-    numpy_state = np.random.get_state(legacy=False)["state"]  # noqa: NPY002
-    return [marks, random.getstate(), numpy_state["pos"], numpy_state["key"].tobytes()]
-
-
-def _refuse_hooks(module: nn.Module) -> None:
-    """But for those of seeds that were grafted on earlier."""
-    for path, each in module.named_modules():
-        tables = [table for name, table in vars(each).items() if name.endswith(("ward_hooks", "ward_pre_hooks"))]
-        if any(type(hook).__module__ != splice.__module__ for table in tables for hook in table.values()):
-            raise Unsupported(f"it has a hook on {path or 'itself'}")
-
-
 def lower_seed(seed: nn.Module, layout: Layout, branch: int | None, given: Value) -> Fragment:
     """One pass in the module's present mode, which may change its buffers."""
-    _refuse_hooks(seed)
+    refuse_hooks(seed)
     tracer = _Tracer(seed, layout, None)
     output = tracer.call.value(tracer.run(seed, partial(seed, branch=branch), given))
     return Fragment(given, output, tracer.call.ops, tracer.counted).without_copies()
@@ -140,7 +124,7 @@ def lower_host(
     sites: Sequence[Site],
 ) -> tuple[Fragment, Loss]:
     """Likewise, for `objective(host, batch)`. The fragment ends where the loss begins."""
-    _refuse_hooks(host)
+    refuse_hooks(host)
     shape, targets = tuple(batch[0].shape[1:]), batch[1].new_zeros(EXAMPLES, *batch[1].shape[1:])
     tracer, given = _Tracer(host, layout, targets), Value.new(shape, channels_last=len(shape) > 1)
     handles = [each for slot, site in enumerate(sites) for each in splice(host, site, partial(tracer.at_site, slot))]

@@ -74,7 +74,7 @@ class CompiledEngine(LocalEngine):
     def _report(self, seeds: Seeds, step: int, split: Split, learn: bool) -> Report:
         factors, probes = self.task.lr_factors(step), seeds.probe.tolist()
         settings = [scheduled([group], factors) for group in self._groups] if learn else None
-        readings = Readings(*seeds.probe.shape, len(factors) if learn else 1)
+        readings = Readings(len(probes), len(probes[0]), len(factors) if learn else 1)
         trained, validated = [0] * len(self._hosts), [0] * len(self._hosts)
 
         def training(instance: Instance) -> Iterator[Load]:
@@ -89,12 +89,12 @@ class CompiledEngine(LocalEngine):
             for first in range(0, len(indices), at_once):
                 rows = indices[first : first + at_once]
                 with seeded(instance.seed, "train", step, *[first] * bool(first)):
-                    examples = Examples.of(*source.take(rows.flatten()), len(rows))
+                    examples = Examples.of(source.take(rows.flatten()), len(rows))
                 yield [partial(job, examples, first)]
 
         def loads(instance: Instance) -> Iterator[Load]:
             """The last of the training goes with the first of the validation, so most steps are a single call."""
-            validation, held = self._validation(instance, split, probes, readings, validated), []
+            validation, held = self._validation(instance, split, probes, readings, validated), Load()
             for load in training(instance):
                 yield held
                 held = load
@@ -108,7 +108,8 @@ class CompiledEngine(LocalEngine):
         return Report(training_report, validation_of(seeds, *_totals(readings, validated)))
 
     def _evaluate(self, seeds: Seeds, split: Split) -> tuple[Tensor, Tensor]:
-        readings, validated, probes = Readings(*seeds.probe.shape, 0), [0] * len(self._hosts), seeds.probe.tolist()
+        probes = seeds.probe.tolist()
+        readings, validated = Readings(len(probes), len(probes[0]), 0), [0] * len(probes)
         self._run(lambda instance: self._validation(instance, split, probes, readings, validated))
         return _totals(readings, validated)
 
@@ -125,7 +126,7 @@ class CompiledEngine(LocalEngine):
         source, indices = self.task.eval_rows(instance, split)
         for number, rows in enumerate(indices.split(self._examples_at_once(instance))):
             with seeded(instance.seed, "evaluate", *[number] * bool(number)):
-                examples = Examples.of(*source.take(rows))
+                examples = Examples.of(source.take(rows))
             if split == "monitor" and len(rows) == len(indices) and examples.inputs.size <= _KEPT:
                 self._monitored[instance] = examples
             yield [partial(job, examples)]

@@ -61,8 +61,8 @@ class CompiledSteps:
         self._recipe, model = recipe, recipe.new_model()
         if recipe.device.type != "cpu" or torch.is_autocast_enabled("cpu"):
             raise Unsupported("it works in float32 on a CPU")
-        if recipe.new_feed().columns is None:
-            raise Unsupported("the training data is not tensors in memory, or a plain DataLoader over them")
+        if recipe.new_feed().by_row is None:
+            raise Unsupported("the training data is a stream, or a DataLoader over anything but a TensorDataset")
         check_optimizer(optimizer)
         held = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
         if any(weight.requires_grad and id(weight) not in held for weight in core.host.parameters()):
@@ -82,12 +82,12 @@ class CompiledSteps:
     def _read_monitored(self) -> Examples | None:
         """A metric needs the outputs as tensors, so then validation stays in torch. So it does on a stream."""
         recipe, inputs, targets = self._recipe, [], []
-        if recipe.options.metric is not None or recipe.monitor.columns is None:
+        if recipe.options.metric is not None or recipe.monitor.by_row is None:
             return None
         for batch in recipe.monitor:
             inputs.append(batch[0])
             targets.append(batch[1])
-        return Examples.of(torch.cat(inputs), torch.cat(targets))
+        return Examples.of((torch.cat(inputs), torch.cat(targets)))
 
     def can_run(self, core: GrowerCore) -> bool:
         """With the seeds that are planted now."""
@@ -118,7 +118,7 @@ class CompiledSteps:
         settings = [each.repeat(minibatches // len(each), 0) for each in settings]
         readings, first = Readings(1, len(core.slots), minibatches, senses=False), 0
         for chunk in self._chunks(rows):
-            examples = Examples.of(*feed.take(chunk.flatten()), len(chunk))
+            examples = Examples.of(feed.take(chunk.flatten()), len(chunk))
             run_jobs([host.training_job(examples, settings, readings, 0, first)])
             first += len(chunk)
         host.write(0, core.host, optimizer)

@@ -32,8 +32,9 @@ def checking(reader: BatchReader, source: Source) -> Read:
     return reader.unchecked
 
 
-def _in_memory(source: Source) -> Columns | None:
-    if isinstance(source, Columns):
+def _by_row(source: Source) -> Columns | Rows | None:
+    """The data, if any of its rows can be read at will."""
+    if isinstance(source, Columns | Rows):
         return source
     return None if (tensors := tensors_behind(source)) is None else Columns(tensors)
 
@@ -52,8 +53,8 @@ class ValidationFeed:
         return fair_sample(self.source, self.limit) if self.limit else self.source
 
     @property
-    def columns(self) -> Columns | None:
-        return _in_memory(self.source)
+    def by_row(self) -> Columns | Rows | None:
+        return _by_row(self.source)
 
     @property
     def is_whole(self) -> bool:
@@ -96,23 +97,23 @@ class TrainingFeed:
     def batches(self, step: int) -> Iterator[Any]:
         if isinstance(source := self.source, Columns | Rows):
             return (self.read(source.take(indices)) for indices in self._indices(step))
-        return map(self.read if self.columns is None else self.take, self._streamed(step))
+        return map(self.read if self.by_row is None else self.take, self._streamed(step))
 
     @cached_property
-    def columns(self) -> Columns | None:
-        """The data, if it is in memory. A loader over it is asked only for the numbers of its rows."""
-        return _in_memory(self.source)
+    def by_row(self) -> Columns | Rows | None:
+        """A loader over tensors is asked only for the numbers of its rows."""
+        return _by_row(self.source)
 
     def rows(self, step: int) -> list[Tensor]:
-        """For data in memory, in place of `batches`: `[batch, example]` for each run of batches of one size."""
-        if isinstance(self.source, Columns):
+        """With `by_row`, in place of `batches`: `[batch, example]` for each run of batches of one size."""
+        if self.by_row is self.source:
             return [self._indices(step)]
         return [torch.stack(list(run)) for _, run in groupby(self._streamed(step), size_of)]
 
     def take(self, rows: Tensor) -> Any:
-        assert self.columns is not None
-        batch = self.columns.take(rows)
-        return self.read(batch if self.columns is self.source else list(batch))  # as a loader would collate it
+        assert self.by_row is not None
+        batch = self.by_row.take(rows)
+        return self.read(batch if self.by_row is self.source else list(batch))  # as a loader would collate it
 
     def _indices(self, step: int) -> Tensor:
         rows = len(self._order)
@@ -130,7 +131,7 @@ class TrainingFeed:
         return torch.randperm(len(self.source), generator=generator("rows", "train"))  # type: ignore[arg-type]
 
     def _pass(self, number: int) -> Generator[Any, None, None]:
-        source: Any = self.source if self.columns is None else row_numbers(self.source)
+        source: Any = self.source if self.by_row is None else row_numbers(self.source)
         if hasattr(getattr(source, "sampler", None), "set_epoch"):
             source.sampler.set_epoch(number)
         largest = 0

@@ -5,6 +5,7 @@ their gradients; a flag for each row of a tile; and the sensors' stores.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -32,6 +33,7 @@ from esper.compiled.kernels.vectors import (
 )
 
 _job_at, _op_at, _owner_at, _sensor_at = map(reader_of, (JOB, OP, OWNER, SENSOR))
+_ZERO: Any = np.float32(0)
 
 
 @inlined
@@ -66,7 +68,8 @@ def _forward(job: Record, tiles: int, start: int, muted: int) -> None:
         kind, owner = op.kind, _owner_at(job.owners, op.owner)
         if kind > Kind.BLEND or (op.owner == muted and kind != Kind.BLEND):
             continue
-        state = floats_at(owner.state)
+        state, p = floats_at(owner.state), owner.alpha if kind == Kind.BLEND else op.p
+        p = _ZERO if op.owner == muted else p
         if kind == Kind.BATCH_NORM:
             batch_norm(op, values, tiles, job.rows, used, state, job.learns != 0)
         for tile in range(tiles):
@@ -78,9 +81,7 @@ def _forward(job: Record, tiles: int, start: int, muted: int) -> None:
             elif kind == Kind.STANDARDIZE:
                 standardize(op, own)
             elif kind != Kind.BATCH_NORM:
-                elementwise(
-                    op, own, state, np.float32(owner.alpha * (op.owner != muted)) if kind == Kind.BLEND else op.p
-                )
+                elementwise(op, own, state, p)
             if op.slope != 1 and kind != Kind.PRODUCT:  # which does so while it has the sums at hand
                 rectify(op, own)
 

@@ -28,8 +28,8 @@ _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 
 def kernel(function: F, inline: bool = False) -> F:
     """Callable only from other kernels. Dividing by zero gives NaN or infinity, as in torch."""
-    compile_it = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=inline)
-    return cast(F, compile_it(function))
+    options: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(F, numba.njit(error_model="numpy", forceinline=inline, **options)(function))
 
 
 def inlined(function: F) -> F:
