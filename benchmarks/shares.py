@@ -10,7 +10,6 @@ from unittest.mock import patch
 
 from lightning import Trainer
 
-from esper.callbacks.reward_normalization import RewardNormalization
 from esper.callbacks.rollout_metrics import RolloutMetrics
 from esper.callbacks.run_files import RunFiles
 from esper.callbacks.saturation import ClampingSaturation
@@ -49,7 +48,7 @@ def shares_of_a_run(folder: Path, overrides: tuple[str, ...]) -> dict[str, float
         for owner in (WorkerPool, LocalEngine)
         for method in ("reset", "step", "roll_back")
     ]
-    patches += [timed(Trainer, "fit", "fit"), timed(RewardNormalization, "on_train_batch_start", "reward")]
+    patches += [timed(Trainer, "fit", "fit")]
     views = [
         (RolloutMetrics, "on_train_batch_end"),
         (ClampingSaturation, "on_train_batch_end"),

@@ -6,13 +6,15 @@ python benchmarks/throughput.py mnist1d --set env.device=cuda
 """
 
 import argparse
+import os
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor, wait
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -23,6 +25,7 @@ import psutil
 import torch
 from baseline import train_one_host
 from cases import CASES, Case, schedule
+from grow_speed import time_grow, time_plain
 from shares import shares_of_a_run
 from torch import Tensor
 
@@ -192,20 +195,63 @@ def scaling(rounds: int, overrides: tuple[str, ...]) -> Iterator[Row]:
         yield label, f"at most {size} ×", f"time **{time_ratio:.1f} ×**, memory **{memory_ratio:.2f} ×**"
 
 
+def against_one_loop(rounds: int, overrides: tuple[str, ...]) -> Iterator[Row]:
+    with fresh_process() as ours, fresh_process() as plain:
+        ours.submit(time_grow).result()
+        threads = min({1, usable_cores()}, key=lambda count: plain.submit(time_plain, count).result())
+        pairs = [(ours.submit(time_grow).result(), plain.submit(time_plain, threads).result()) for _ in range(rounds)]
+    ratios = sorted(grow / loop for grow, loop in pairs)
+    measured = f"**{statistics.median(ratios):.2f} ×** ({ratios[0]:.2f} to {ratios[-1]:.2f}) of {pairs[-1][1]:.1f} s"
+    yield "`esper.grow` with its twin, against one plain loop", "at most 0.5 ×", measured
+
+
+def command(*arguments: str, folder: str, **environment: str) -> tuple[float, float, str]:
+    """Of `esper.run`: its seconds, its peak gigabytes over all processes, and what it printed."""
+    line, peak, start = [sys.executable, "-m", "esper.run", *arguments], 0, time.perf_counter()
+    with tempfile.TemporaryFile("w+") as output:
+        process = psutil.Popen(line, cwd=folder, env=os.environ | environment, stdout=output, stderr=output)
+        while process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children(recursive=True)]))
+            with suppress(psutil.TimeoutExpired):
+                process.wait(0.5)
+        output.seek(0)
+        printed = output.read()
+    if process.wait():
+        raise SystemExit(printed)
+    return time.perf_counter() - start, peak / 1e9, printed
+
+
+def default_command(rounds: int, overrides: tuple[str, ...], old: Path | None = None) -> Iterator[Row]:
+    sides = {"the default command": {}} | ({"the same in the older checkout": {"PYTHONPATH": str(old)}} if old else {})
+    for label, environment in sides.items():
+        with tempfile.TemporaryDirectory() as folder:
+            arguments = "slots=three", "reward=contribution", *overrides
+            seconds, gigabytes, printed = command(*arguments, folder=folder, **environment)
+        lead = next(line for line in printed.splitlines() if line.strip().startswith("no growth"))
+        gain = f"gain in score {lead[lead.index(']') + 1 :].strip()}"
+        target = "" if environment else "a third of the time at 7a9a45b, with no less gain; 2 GB"
+        yield label, target, f"**{seconds:.0f} s, {gigabytes:.2f} GB**; {gain}"
+
+
+def first_use(rounds: int, overrides: tuple[str, ...]) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        arguments, cache = ("debug=smoke", *overrides), {"XDG_CACHE_HOME": folder}
+        command(*arguments, folder=folder, **cache)  # this makes the data too
+        shutil.rmtree(Path(folder, "esper", "kernels"))
+        cold, warm = (command(*arguments, folder=folder, **cache) for _ in range(2))
+    if "compiling" not in cold[2] or "compiling" in warm[2]:
+        raise SystemExit("The first use must say that it compiles, and the second must not compile.")
+    yield "first use, with an empty cache", "at most 40 s more", f"**{cold[0] - warm[0]:.0f} s more**, with a message"
+
+
 def overhead(rounds: int, overrides: tuple[str, ...]) -> Iterator[Row]:
     """One default run."""
-    folder, peak = Path("outputs", f"benchmark_{time.strftime('%Y-%m-%d_%H-%M-%S')}").resolve(), 0
-    with fresh_process() as process:
-        running = process.submit(shares_of_a_run, folder, overrides)
-        while wait([running], timeout=2).not_done:
-            with suppress(psutil.NoSuchProcess):
-                peak = max(peak, sum(child.memory_info().rss for child in psutil.Process().children(recursive=True)))
-    seconds = running.result()
-    yield "a default run, after imports", "300 s, 2 GB", f"**{seconds['whole']:.0f} s, {peak / 1e9:.2f} GB**"
+    with fresh_process() as process, tempfile.TemporaryDirectory() as folder:
+        seconds = process.submit(shares_of_a_run, Path(folder, "run"), overrides).result()
     outside = 1 - seconds["engine"] / seconds["fit"]
-    yield "observations, masks, policy, PPO, callbacks", "under 10 %", f"**{outside:.1%}** of its training"
+    yield "observations, masks, policy, PPO, callbacks", "", f"**{outside:.1%}** of a default run's training"
     yield "metrics, W&B, terminal and report", "under 3 %", f"**{seconds['diagnostics'] / seconds['whole']:.1%}** of it"
-    yield "the reward normalizer", "none", f"**{seconds['reward'] / seconds['whole']:.3%}** of it"
 
 
 def start_up(rounds: int, overrides: tuple[str, ...]) -> Iterator[Row]:
@@ -222,6 +268,9 @@ def start_up(rounds: int, overrides: tuple[str, ...]) -> Iterator[Row]:
 def main() -> None:
     rows: dict[str, Callable[[int, tuple[str, ...]], Iterator[Row]]] = {
         **{name: (lambda *arguments, case=case: against_baseline(case, *arguments)) for name, case in CASES.items()},
+        "grow": against_one_loop,
+        "default": lambda *given: default_command(*given, arguments.old),
+        "first_use": first_use,
         "scaling": scaling,
         "overhead": overhead,
         "start_up": start_up,
@@ -230,6 +279,9 @@ def main() -> None:
     parser.add_argument("rows", nargs="*", help=f"any of: {', '.join(rows)}")
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--set", nargs="*", default=[], help="config overrides for both sides")
+    parser.add_argument(
+        "--old", type=Path, help="a checkout of an older Esper, in which to time the default command too"
+    )
     arguments = parser.parse_args()
     if strangers := set(arguments.rows) - set(rows):
         parser.error(f"unknown rows: {', '.join(strangers)}")

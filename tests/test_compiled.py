@@ -369,9 +369,7 @@ def one_cycle(optimizer, total):
 CALLS = {
     "tensors": lambda: (mlp(6, 2), rows(100), rows(50), {}),
     "loaders with a short last batch, AdamW and a scheduler": lambda: (
-        nn.Sequential(
-            nn.Linear(6, 9, bias=False), nn.BatchNorm1d(9), nn.Tanh(), nn.Linear(9, 9), nn.SiLU(), nn.Linear(9, 2)
-        ),
+        nn.Sequential(nn.Linear(6, 9), nn.Tanh(), nn.BatchNorm1d(9), nn.Linear(9, 9), nn.SiLU(), nn.Linear(9, 2)),
         *(DataLoader(TensorDataset(*rows(count)), 24, shuffle=True) for count in (100, 50)),
         {"optimizer": torch.optim.AdamW, "scheduler": one_cycle, "batches_per_step": 7},
     ),

@@ -13,12 +13,15 @@ from esper.compiled.weights import Weights
 from esper.growth.hosts import copy_of
 from esper.lifecycle.actions import CHOICES
 
-_MAX_FLOPS = 20_000_000
+# A minibatch's forward FLOPs at which torch on one core draws level. Its convolutions have the higher fixed cost.
+_LEVEL_FLOPS = {"dense": 50e6, "convolutional": 400e6}
 
 
-def check_size(flops: float, hosts: int, cores: int) -> None:
-    """`flops` are those of one example's forward pass. The kernels give a host one core, where torch can use all."""
-    if flops * max(cores / hosts, 1) > _MAX_FLOPS:
+def check_size(host: nn.Module, flops: float, cores_each: float) -> None:
+    """`flops` are a minibatch's. The kernels give a host one core, where torch can use the `cores_each` that it has."""
+    convolves = any(isinstance(each, nn.Conv1d | nn.Conv2d | nn.Conv3d) for each in host.modules())
+    # Torch is half as fast again on large products, and more cores shorten only those.
+    if flops * (3 - 2 / max(cores_each, 1)) > _LEVEL_FLOPS["convolutional" if convolves else "dense"]:
         raise Unsupported("torch's own kernels are faster on a host this large")
 
 

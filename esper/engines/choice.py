@@ -39,15 +39,15 @@ class EngineChoice:
         return f"{self.name} engine, {str(self.dtype).removeprefix('torch.')}, {workers}"
 
 
-def choose_engine(task: Task, catalogs: Sequence[Catalog], host_flops: float) -> EngineChoice:
-    """The fastest engine that is right for the task. `host_flops` are the largest host's, for one example."""
+def choose_engine(task: Task, catalogs: Sequence[Catalog], host_flops: Sequence[float]) -> EngineChoice:
+    """The fastest engine that is right for the task. `host_flops` are each architecture's, for one example."""
     wanted, passed_over = task.config.env.engine, []
     for name, choose in (("compiled", _compiled), ("fused", _fused), ("loop", _loop)):
         if wanted not in ("auto", name):
             continue
         try:
             if wanted == "auto" and name == "compiled":
-                check_size(host_flops, task.config.env.num_envs, usable_cores())
+                _check_size(task, host_flops)
             choice = choose(task, catalogs)
         except Unsupported as reason:
             if wanted == name:
@@ -57,6 +57,13 @@ def choose_engine(task: Task, catalogs: Sequence[Catalog], host_flops: float) ->
             why = " ".join(passed_over) or ("It is the fastest for a small host." if wanted == "auto" else "")
             return replace(choice, why=why)
     raise AssertionError("the loop engine takes any task")
+
+
+def _check_size(task: Task, host_flops: Sequence[float]) -> None:
+    """Of the middle host, as one engine serves them all."""
+    config, middle = task.config.env, sorted(range(len(host_flops)), key=host_flops.__getitem__)[len(host_flops) // 2]
+    host = task.build_host(task.architectures()[middle])
+    check_size(host, host_flops[middle] * config.batch_size, usable_cores() / config.num_envs)
 
 
 def _compiled(task: Task, catalogs: Sequence[Catalog]) -> EngineChoice:

@@ -39,7 +39,7 @@ class Setup:
 
         self.catalog = self.catalogs[0]
         check_memory(config, self.catalog, min(sizes) if task.hosts_differ else max(sizes))
-        self.choice = choose_engine(task, self.catalogs, max(flops))
+        self.choice = choose_engine(task, self.catalogs, flops)
         log.info("Slots at %s; %s. %s", ", ".join(site.name for site in self.sites), self.choice, self.choice.why)
         torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
         self.engine = self.choice.build()

@@ -71,8 +71,8 @@ class CompiledSteps:
             raise Unsupported("the scheduler is not one of torch's")
         if recipe.options.engine == "auto":
             with undisturbed(model):
-                flops = count_flops(lambda: recipe.objective(model, recipe.example)) / size_of(recipe.example)
-            check_size(flops, 1, torch.get_num_threads())
+                flops = count_flops(lambda: recipe.objective(model, recipe.example))
+            check_size(model, flops, torch.get_num_threads())
         self._design = Design(model, recipe.objective, recipe.example, core.catalog, core.settings)
         if recipe.options.engine == "compiled":
             lower_every_seed(self._design)
