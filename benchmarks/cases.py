@@ -13,7 +13,7 @@ from esper.config.loading import load_config
 from esper.config.schema import GrowthConfig, RunConfig
 from esper.controllers.schedule import FixedSchedules, Planting
 from esper.growth.blueprints import WIDENINGS
-from esper.tasks.arrays import ArrayTask, benchmark_task
+from esper.tasks.arrays import ArrayTask
 from esper.tasks.base import Arrays, Instance, Pool, Splits
 from esper.tasks.hosts import mlp, pooled_cnn, strided_cnn
 from esper.tasks.mnist1d import Mnist1d
@@ -25,12 +25,18 @@ class _WideTask(ArrayTask):
 
 
 def noise_images(config: GrowthConfig, kind: type[ArrayTask] = ArrayTask) -> ArrayTask:
-    """3 × 32 × 32 noise, channels-last: speed does not depend on what the pixels show."""
-    count = 6 * (config.env.validation_examples or 256)  # a sixth becomes the validation set
-    draw = torch.Generator().manual_seed(0)
-    pixels = torch.randint(256, (count, 32, 32, 3), dtype=torch.uint8, generator=draw)
-    data = Arrays(pixels, torch.arange(count) % 10)
-    return benchmark_task(config, data, data, -1, kind)
+    """3 × 32 × 32 noise, channels-last, whose tint hints at the class.
+
+    Speed does not depend on what the pixels show. But a host that could only memorize would end at a chaotic loss,
+    which the two sides could not be compared by.
+    """
+    env, draw = config.env, torch.Generator().manual_seed(0)
+    held = env.validation_examples or 256
+    labels = torch.arange(held + 25 * env.batch_size * (env.batches_per_step or 1)) % 10
+    tints = torch.randn(10, 3, generator=draw)[labels] + torch.randn(len(labels), 3, generator=draw)
+    pixels = torch.randint(128, (len(labels), 32, 32, 3), dtype=torch.uint8, generator=draw)
+    data = Arrays(pixels + (64 + 12 * tints).clamp(0, 127).byte()[:, None, None], labels)
+    return kind(config, [data[held:], data[:held], data[:held]], -1, list(range(10)), torch.arange(10))
 
 
 def wide_noise_images(config: GrowthConfig) -> ArrayTask:
