@@ -1,7 +1,10 @@
 """The compiled kernels against autograd, and the engine and `grow` against their loops."""
 
 import logging
+import os
 import random
+import subprocess
+import sys
 from dataclasses import replace
 from functools import partial
 
@@ -470,3 +473,15 @@ def test_the_first_use_needs_no_c_compiler_and_the_second_no_numba(tmp_path):
         (True, True),
         (False, False),
     ]
+
+
+@pytest.mark.slow
+def test_the_kernels_for_the_other_width_of_register_are_right_too(tmp_path):
+    script = (
+        "import sys, pytest, esper.compiled.format as format; format.IS_WIDE = not format.IS_WIDE; "
+        f"sys.exit(pytest.main([{__file__!r}, '-k', 'test_convolutions or test_linear']))"
+    )
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    run = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout
+    assert list(tmp_path.glob("esper/kernels/*.o"))

@@ -9,8 +9,10 @@ from enum import IntEnum
 from typing import Any
 
 import numpy as np
+from llvmlite.binding import get_host_cpu_features
 
 LANES = 16
+IS_WIDE = bool(get_host_cpu_features().get("avx512f"))  # whether one register holds a row
 ABSENT = -1  # in place of an offset
 IGNORED = -100  # torch's label for an example that does not count
 MOMENTS = 13  # the fields of `growth.sensors.Moments`

@@ -34,6 +34,7 @@ from esper.compiled.kernels.vectors import (
 
 _job_at, _op_at, _owner_at, _sensor_at = map(reader_of, (JOB, OP, OWNER, SENSOR))
 _ZERO: Any = np.float32(0)
+_ROWS_IN_CACHE = 64
 
 
 @inlined
@@ -44,20 +45,23 @@ def _memory(job: Record) -> tuple[Pointer, Pointer, Pointer, Pointer]:
 
 
 @kernel
+def _transpose(examples: Pointer, indices: Pointer, last: int, to: Pointer, rows: int) -> None:
+    for start in range(0, rows, _ROWS_IN_CACHE):
+        for lane in range(LANES):
+            source = examples + indices[min(lane, last)] * rows
+            for row in range(start, min(start + _ROWS_IN_CACHE, rows)):
+                floats_at(to + row)[lane] = source[row]
+
+
+@kernel
 def _load(job: Record, indices: Pointer, examples: int) -> None:
     """Spare lanes repeat the last example, so that they hold nothing worse than the others."""
     used, values, _, _ = _memory(job)
-    features, targets = job.input.rows, job.target.rows
     for tile in range(tiles_for(examples)):
         used[tile] = where(rows_at(job.scratch)[0] < examples - tile * LANES, 1, 0)
-        for lane in range(LANES):
-            example = indices[min(tile * LANES + lane, examples - 1)]
-            source, to = floats_at(job.inputs) + example * features, values + (tile * job.rows + job.input.value + 1)
-            for feature in range(features):
-                floats_at(to + feature)[lane] = source[feature]
-            source, to = floats_at(job.targets) + example * targets, values + (tile * job.rows + job.target.value + 1)
-            for target in range(targets):
-                floats_at(to + target)[lane] = source[target]
+        own, first, last = values + tile * job.rows, indices + tile * LANES, examples - 1 - tile * LANES
+        _transpose(floats_at(job.inputs), first, last, own + (job.input.value + 1), job.input.rows)
+        _transpose(floats_at(job.targets), first, last, own + (job.target.value + 1), job.target.rows)
 
 
 @kernel

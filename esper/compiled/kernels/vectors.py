@@ -6,6 +6,7 @@ variable step and a whole-number power.
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import numba
@@ -15,7 +16,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from esper.compiled.format import LANES
+from esper.compiled.format import IS_WIDE, LANES
 
 F = TypeVar("F", bound=Callable[..., Any])
 # For annotations; Numba infers the real types.
@@ -43,7 +44,11 @@ class Vector(types.Type):
 
 
 register_model(Vector)(lambda manager, vector: models.PrimitiveModel(manager, vector, vector.llvm))
-ROW, HALF, MASK = Vector(LANES), Vector(LANES // 2), Vector(LANES, ir.IntType(1))
+ROW, MASK, EIGHT = Vector(LANES), Vector(LANES, ir.IntType(1)), Vector(8)
+# Eight registers of sums keep a processor busy, and a wide one has room for sixteen. So a span is two rows there, and
+# otherwise one. A piece of a span is all of it there, and otherwise a half.
+PIECES, SPANNED = (1, 2) if IS_WIDE else (2, 1)
+SPAN, PIECE = Vector(LANES * SPANNED), Vector(LANES * SPANNED // PIECES)
 
 
 def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
@@ -110,9 +115,18 @@ def _call(builder: Any, name: str, *arguments: Any, result: Any = ROW.llvm) -> A
     return builder.call(function, arguments, fastmath=["reassoc"] if result == _FLOAT else [])
 
 
-def _totals(builder: Any, *halves: Any) -> Any:
-    """Eight vectors' sums, by adding neighbours within each group of four lanes, and at last across the groups."""
-    level = list(halves)
+def _piece_at(builder: Any, first: Any, last: Any, number: Any) -> Any:
+    if IS_WIDE:
+        return _shuffle(builder, builder.load(first), builder.load(last), [*range(PIECE.lanes)])
+    return builder.load(builder.gep(builder.bitcast(first, PIECE.llvm.as_pointer()), [number]))
+
+
+def _totals(row: int, builder: Any, *pieces: Any) -> Any:
+    """The sums of one row of eight pieces: of neighbours within each group of four lanes, and then of the groups."""
+    level = list(pieces)
+    if IS_WIDE:
+        halves = [[*range(start, start + 8)] for start in (row * LANES, row * LANES + 8)]
+        level = [builder.fadd(*(_shuffle(builder, piece, piece, half) for half in halves)) for piece in pieces]
     within, across = [0, 2, 8, 10, 4, 6, 12, 14], [0, 1, 2, 3, 8, 9, 10, 11]
     for lanes, gap in ((within, 1), (within, 1), (across, 4)):
         level = [
@@ -128,7 +142,10 @@ def _low_bits_as_exponent(builder: Any, row: Any) -> Any:
 
 
 row_of = _instruction_for(ROW, lambda builder, row: row, ROW)
-half_of = _instruction_for(HALF, lambda builder, half: half, HALF)
+piece_of = _instruction_for(PIECE, lambda builder, piece: piece, PIECE)
+span_of = _instruction_for(SPAN, lambda builder, a, b: _shuffle(builder, a, b, [*range(SPAN.lanes)]), ROW)
+first_of = _instruction_for(ROW, lambda builder, span: _shuffle(builder, span, span, [*range(SPAN.lanes)][:LANES]))
+last_of = _instruction_for(ROW, lambda builder, span: _shuffle(builder, span, span, [*range(SPAN.lanes)][-LANES:]))
 where = _instruction_for(ROW, lambda builder, mask, yes, no: builder.select(mask, yes, no), ROW)
 sqrt = _instruction_for(ROW, lambda builder, row: _call(builder, "sqrt", row))
 log = _instruction_for(ROW, lambda builder, row: _call(builder, "log", row))
@@ -136,7 +153,8 @@ absolute = _instruction_for(ROW, lambda builder, row: _call(builder, "fabs", row
 total = _instruction_for(
     types.float32, lambda builder, row: _call(builder, "vector.reduce.fadd", _FLOAT(-0.0), row, result=_FLOAT)
 )
-totals = _instruction_for(HALF, _totals)
+first_totals, last_totals = (_instruction_for(EIGHT, partial(_totals, row)) for row in (0, 1))
+piece_at = _instruction_for(PIECE, _piece_at)
 lane = _instruction_for(types.float32, lambda builder, vector, index: builder.extract_element(vector, index))
 low_bits_as_exponent = _instruction_for(ROW, _low_bits_as_exponent)
 
@@ -152,7 +170,7 @@ def _pointer_to(target: Any, element: Any) -> Any:
     return _instruction_for(types.CPointer(target), convert)
 
 
-rows_at, halves_at = _pointer_to(ROW, ROW.llvm), _pointer_to(HALF, HALF.llvm)
+rows_at = _pointer_to(ROW, ROW.llvm)
 floats_at, doubles_at = _pointer_to(types.float32, _FLOAT), _pointer_to(types.float64, ir.DoubleType())
 table_at, indices_at = _pointer_to(types.int32, _INT), _pointer_to(types.int64, ir.IntType(64))
 flags_at = _pointer_to(types.uint8, ir.IntType(8))
