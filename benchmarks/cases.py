@@ -79,6 +79,7 @@ class Case:
     target: str
     overrides: str
     baseline_envs: int  # the baseline is linear in the envs, so each round times only this many, in rotation
+    trial_steps: int | None = None  # of the warm-up, and of the trials that find the baseline's fastest way
 
     def config(self, *overrides: str) -> RunConfig:
         # The budget is lifted so that one schedule fits every host.
@@ -88,16 +89,21 @@ class Case:
 _ONE = "env.num_envs=1 env.group_size=1"
 _MIXED = "task.loader=cases.SmallHosts slots.names=[width] env.group_size=1"
 _IMAGES = "task=fashion_mnist task.loader=cases.noise_images"
-_WIDE = _IMAGES.replace("noise", "wide_noise") + " env.batches_per_step=1 env.validation_examples=32"
+_WIDE = _IMAGES.replace("noise", "wide_noise") + " env.num_envs=2 env.group_size=2"
 CASES = {
     "mnist1d": Case("`mnist1d`, 64 envs", "15 ×", "", 16),
     "mixed": Case("64 different small hosts, widened", "10 ×", _MIXED, 64),
     "one": Case("`mnist1d`, one env", "10 ×", _ONE, 1),
     "images": Case("8 → 16 → 32 CNN on 3×32×32, 8 envs", "2 ×", f"{_IMAGES} env.num_envs=8", 8),
     "one_image": Case("the same, one env", "2 ×", f"{_IMAGES} {_ONE}", 1),
-    "wide": Case("64 → 128 → 256 CNN, 2 envs", "1 ×", f"{_WIDE} env.num_envs=2 env.group_size=2", 2),
-    "bfloat16": Case(
-        "the same in bfloat16", "1 ×", f"{_WIDE} env.num_envs=2 env.group_size=2 env.precision=bfloat16", 2
+    "wide": Case("64 → 128 → 256 CNN, 2 envs", "1 ×", _WIDE, 2, 3),
+    "bfloat16": Case("the same in bfloat16", "1 ×", f"{_WIDE} env.precision=bfloat16", 2, 3),
+    "short_steps": Case(
+        "the same in float32, with one minibatch a step",
+        "1 ×",
+        f"{_WIDE} env.batches_per_step=1 env.validation_examples=32",
+        2,
+        3,
     ),
     "five": Case("`mnist1d`, 5 slots, 64 envs", "", "slots=five", 16),
 }

@@ -31,6 +31,7 @@ from torch import Tensor
 
 from esper.controllers.base import ask
 from esper.engines.choice import has_native_bfloat16, usable_cores
+from esper.engines.workers import keep_freed_memory
 from esper.env.vector import GrowthEnv
 from esper.growth.catalog import Catalog
 from esper.growth.reports import Seeds
@@ -93,6 +94,7 @@ def run_baseline(
 ) -> tuple[float, list[list[float]]]:
     """The seconds that these envs take, and their losses. All processes begin at `start_at`, or when ready."""
     torch.set_num_threads(threads)
+    keep_freed_memory()  # which Esper's torch engines have too
     task, jobs = _task(case, overrides), []
     for env in envs:
         columns = {name: values[env].tolist() for name, values in vars(ours.seeds).items()}
@@ -118,13 +120,15 @@ def time_baseline(
     processes: int,
     threads: int,
 ) -> float:
-    """Env-steps a second. Each process's time counts on its own, so that an uneven share costs the baseline nothing."""
-    shares = [envs[number::processes] for number in range(processes)]
+    """Env-steps a second. Each process's time counts on its own, so that an uneven share costs the baseline nothing,
+    unless there is one env for each process and so no other way to share them."""
+    shares, config = [envs[number::processes] for number in range(processes)], case.config(*overrides).env
     running = [pool.submit(run_baseline, case, overrides, ours, share, threads, time.time() + 1) for share in shares]
     seconds, losses = zip(*(each.result() for each in running), strict=True)
     theirs = torch.tensor([row for share in losses for row in share])
-    check_losses(ours.losses[[env for share in shares for env in share]], theirs, ours.dtype)
-    return processes * theirs.numel() / sum(seconds)
+    if theirs.shape[1] == config.episode_length:  # not in the short trials
+        check_losses(ours.losses[[env for share in shares for env in share]], theirs, ours.dtype)
+    return theirs.numel() / (max(seconds) if config.num_envs == processes else statistics.mean(seconds))
 
 
 def check_losses(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> None:
@@ -144,10 +148,11 @@ def check_schedule(seeds: Seeds) -> None:
 
 
 def matmul_rate(dtype: torch.dtype, device: str) -> float:
+    """The better of torch's two libraries: on AMD's processors oneDNN can be twice as fast as MKL."""
     matrix, times = torch.randn(2048, 2048, dtype=dtype, device=device), []
-    for _ in range(5):
+    for operand in [matrix, *([matrix.to_mkldnn()] if device == "cpu" else [])] * 5:
         start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
+        torch.nn.functional.linear(operand, operand).to_dense()[0, 0].item()
         times.append(time.perf_counter() - start)
     return 2 * 2048**3 / min(times)
 
@@ -159,9 +164,8 @@ def against_baseline(case: Case, rounds: int, overrides: tuple[str, ...]) -> Ite
         return
     stride = config.env.num_envs // case.baseline_envs
     ways = list(dict.fromkeys([(min(cores, case.baseline_envs), 1), (1, cores)]))  # processes, and threads in each
-    # Each side has processes of its own, so that Esper's allocator and thread settings never touch the baseline.
     with fresh_process() as process, fresh_process(cores) as pool:
-        ours = process.submit(time_esper, case, overrides).result()
+        ours = process.submit(time_esper, case, overrides, case.trial_steps).result()
         few = range(min(cores, config.env.num_envs))
         way = max(ways * 2, key=lambda way: time_baseline(pool, case, overrides, ours, few, *way))
         for number in range(rounds):

@@ -162,6 +162,7 @@ class FusedEngine(TorchEngine):
                 pack.update(gradient, norms[-1], clip, lr * factor)
         if learn:
             pack.store()
+            self._saved_values.append((pack.index, pack.before))
         return Training(
             losses=torch.stack(losses, 1),
             seed_norms=torch.stack(norms, 2)[:, 1:],
@@ -230,11 +231,15 @@ class FusedEngine(TorchEngine):
         return torch.full((len(envs),), examples)
 
     def _snapshot(self) -> None:
-        self._saved = self._table.values.clone(), self._table.steps.clone()
+        """Only what is packed can change, which is a small part of a table with room for every blueprint."""
+        self._saved_steps = self._table.steps.clone()
+        self._saved_values: list[tuple[Tensor, Tensor]] = []
 
     def _restore(self, envs: Tensor) -> None:
-        values, steps = self._saved
-        self._table.values[:, envs], self._table.steps[envs] = values[:, envs], steps[envs]
+        self._table.steps[envs] = self._saved_steps[envs]
+        for index, values in self._saved_values:
+            chosen = envs.to(self.device)[index // self._columns]
+            self._table.values.flatten(1)[:, index[chosen]] = values[:, chosen]
 
     def _copy_host(self, env: int) -> nn.Module:
         host = self.task.build_host(self.instances[env])

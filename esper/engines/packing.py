@@ -54,17 +54,20 @@ class Pack:
         )
         starts = rows * table.values.shape[2] + column - (size.cumsum(0) - size)
         total = int(size.sum())
-        size = size.to(device)
-        self.index = starts.to(device).repeat_interleave(size, output_size=total) + torch.arange(total, device=device)
-        self.values = torch.stack([whole.index_select(0, self.index) for whole in table.values.flatten(1)])
+        segment = torch.repeat_interleave(size.to(device), output_size=total)
+        self.index = starts.to(device).index_select(0, segment).add_(torch.arange(total, device=device))
+        self.before = torch.stack([whole.index_select(0, self.index) for whole in table.values.flatten(1)])
+        self.values = self.before.clone()
 
         lengths = [len(pairs[n][0].envs) * pairs[n][1].size for n in order]
         self.learned = sum(length for n, length in zip(order, lengths, strict=True) if _learns(*pairs[n]))
         owner = (rows - cohort.start) * owners + owner
-        self.owner = owner.to(device).repeat_interleave(size, output_size=total)[: self.learned]
+        self.owner = owner.to(device).index_select(0, segment[: self.learned])
         self._owners = envs * owners
-        self._present = self.sum_by_owner(torch.ones(self.learned, device=device))
-        self._start = self.values[0, : self.learned].clone()
+        learns = torch.tensor([_learns(*pairs[n]) for n in order]).repeat_interleave(counts)
+        present = torch.zeros(self._owners).index_add_(0, owner, (size * learns).float())
+        self._present = present.to(device).view_as(self._steps)
+        self._start = self.before[0, : self.learned]
         self._frozen = table.frozen.view(-1).index_select(0, self.index[: self.learned])
         self.values[1, : self.learned].masked_fill_(self._frozen, 0)  # or momentum would still move them
 

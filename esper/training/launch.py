@@ -21,7 +21,15 @@ from esper.engines.choice import usable_cores
 from esper.training.fit import run_rank
 
 # What may change when a run resumes: its length, and what does not affect learning.
-_FREE = ("trainer.max_epochs", "ppo.anneal_rollouts", "logger", "summary_instances", "env.workers", "policy.greedy")
+_FREE = (
+    "trainer.max_epochs",
+    "ppo.anneal_rollouts",
+    "logger",
+    "summary_instances",
+    "env.workers",
+    "env.engine",
+    "policy.greedy",
+)
 
 
 def run(config: RunConfig, job: Job) -> float:
