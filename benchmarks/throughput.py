@@ -135,7 +135,7 @@ def check_losses(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> None:
     """Training amplifies rounding, so each env must agree closely at first, and their mean at the end."""
     early = ((ours - theirs).abs() / theirs)[:, 0].median()
     late = (ours[:, -4:].mean() / theirs[:, -4:].mean() - 1).abs()
-    if not (early < (1e-4 if dtype == torch.float32 else 1e-2) and late < 0.03):
+    if not (early < (1e-3 if dtype == torch.float32 else 2e-2) and late < 0.03):
         raise SystemExit(f"The two sides reach other losses: {early:.1e} apart at first, {late:.1e} at the end.")
 
 

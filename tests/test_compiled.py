@@ -352,6 +352,44 @@ def test_different_hosts_with_input_and_width_seeds_equal_the_loop(task, isolati
         torch.testing.assert_close(getattr(ours.now, name), getattr(theirs.now, name), atol=5e-3, rtol=5e-3)
 
 
+class PartlyUnsupported(Mixed):
+    """The second host has a softmax, and is also the one regression and the one with a learning rate of its own."""
+
+    def new_host(self, instance):
+        if instance.architecture == 1:
+            return nn.Sequential(nn.Linear(24, 8), nn.ReLU(), nn.Linear(8, 8), nn.Softmax(1), nn.Linear(8, 1))
+        return super().new_host(instance)
+
+    def splits(self, instance):
+        parts = vars(super().splits(instance)).values()
+        return Splits(*(Arrays(p.inputs, p.inputs[:, 0]) if instance.architecture == 1 else p for p in parts))
+
+    def objective_of(self, instance):
+        return Regression() if instance.architecture == 1 else self.objective
+
+    def rate_scale(self, instance):
+        return 0.5 if instance.architecture < 2 else 1
+
+
+def test_auto_gives_each_host_the_engine_that_can_take_it(caplog):
+    overrides = (*synthetic(), "task.loader=test_compiled.PartlyUnsupported", "slots.names=[width]", "env.workers=1")
+    schedule, runs = FixedSchedules([[Planting(step=0, slot=0, blueprint="widen")]]), []
+    for engine in ("auto", "loop"):
+        with caplog.at_level(logging.INFO), GrowthEnv(small_config(*overrides, f"env.engine={engine}")) as env:
+            episodes = play(env.start(env.instances("train", range(6))), schedule)
+            data = env.setup.task.splits(episodes.instances[5]).validation
+            error = (episodes.deliver(5)(data.inputs)[:, 0] - data.targets).square().mean()
+            assert episodes.now.quality[5].item() == pytest.approx(
+                100 - 100 * error.item() / data.targets.var(correction=0), abs=0.01
+            )
+            runs.append(episodes)
+    assert caplog.text.count("Some hosts train on the loop engine") == 1 and "softmax" in caplog.text
+    assert runs[0].engine._names == ["compiled", "loop", "compiled", "compiled", "compiled", "loop"]
+    torch.testing.assert_close(runs[0].losses, runs[1].losses, atol=2e-3, rtol=0)
+    with pytest.raises(EsperError, match=r"env\.engine=compiled cannot be used.*softmax"):
+        GrowthEnv(small_config(*overrides, "env.engine=compiled"))
+
+
 def test_auto_leaves_a_large_host_to_torch(caplog, monkeypatch):
     assert GrowthEnv(small_config(*synthetic())).setup.choice.name == "compiled"
     monkeypatch.setattr(Synthetic, "new_host", lambda *_: pooled_cnn(2, 4, (256, 512, 8)))

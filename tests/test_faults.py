@@ -103,10 +103,10 @@ def test_no_process_outlives_a_killed_run(tmp_path, parallel):
 
 
 @pytest.mark.parametrize(
-    ("parallel", "words"), [("env.workers=2", "worker died"), ("trainer.devices=2", "rank failed")]
+    ("parallel", "words"), [("env.workers=2 env.engine=loop", "worker died"), ("trainer.devices=2", "rank failed")]
 )
 def test_a_dead_worker_or_rank_ends_the_run_promptly(tmp_path, parallel, words):
-    process, children = start(tmp_path, parallel, "logger=none")
+    process, children = start(tmp_path, *parallel.split(), "logger=none")
     max((child for child in children if child.memory_info().rss > 10**8), key=lambda child: child.pid).kill()
     assert words in process.communicate(timeout=30)[1] and process.returncode == 1
     assert not survivors(children)

@@ -76,7 +76,7 @@ def seeds_at(step, catalog):
 
 def reports(engine):
     """Of six steps, a rollback that takes one env's seeds away, and a step after it."""
-    catalog = engine.catalogs[0]
+    catalog = engine.catalog_of(INSTANCES[0])
     found = [engine.reset(INSTANCES, seeds_at(0, catalog))]
     found += [engine.step(seeds_at(step, catalog), step, "monitor") for step in range(6)]
     seeds, failed = seeds_at(5, catalog), torch.tensor([False, True, False, False])
@@ -88,7 +88,7 @@ def reports(engine):
 @cache
 def reference(host, *overrides):
     task, catalog = task_and_catalog(host, *overrides)
-    return task, catalog, *reports(LoopEngine(task, [catalog], torch.float32))
+    return task, catalog, *reports(LoopEngine(task, lambda _: catalog, torch.float32))
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def _compare(config: EvaluateConfig, arena: _Arena, checkpoints: Sequence[Path])
     policies = [env.controller(path) for path in checkpoints]
     fixed, heuristic = (find_tuned(config, control, config.tuned_dir) for control in ("fixed", "heuristic"))
     played = [arena.play(policy) for policy in policies]
-    largest = _largest(env.setup.catalog, int(env.setup.budget.min()))
+    largest = _largest(env.setup.catalog, min(env.setup.architectures.of(each).budget for each in arena.instances))
     controls: dict[str, Callable[[], list[Played]]] = {
         "none": lambda: [arena.schedule([])],
         "random": lambda: [arena.play(env.controller("random"))[0]],

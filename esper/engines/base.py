@@ -1,7 +1,7 @@
 """The protocol that the env drives, and the bookkeeping that the engines share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice, pairwise
 from typing import Protocol, TypeVar
 
@@ -53,9 +53,8 @@ class Engine(Protocol):
 class LocalEngine(ABC):
     """An engine that works in the calling process."""
 
-    def __init__(self, task: Task, catalogs: Sequence[Catalog]) -> None:
-        """`catalogs` are indexed by `Instance.architecture`."""
-        self.task, self.catalogs = task, catalogs
+    def __init__(self, task: Task, catalog_of: Callable[[Instance], Catalog]) -> None:
+        self.task, self.catalog_of = task, catalog_of
         self.config, self.device = task.config.env, task.device
         self.instances: list[Instance] = []
 
@@ -81,7 +80,7 @@ class LocalEngine(ABC):
 
     def deliver(self, seeds: Seeds, env: int) -> nn.Module:
         host = self._copy_host(env).eval()
-        for slot, site in enumerate(self.catalogs[self.instances[env].architecture].sites):
+        for slot, site in enumerate(self.catalog_of(self.instances[env]).sites):
             if (alpha := seeds.alpha[env, slot].item()) > 0:
                 graft(host, site, self._copy_seed(seeds, env, slot), alpha)
         return host
@@ -120,8 +119,8 @@ class LocalEngine(ABC):
 class TorchEngine(LocalEngine):
     """One that works through torch."""
 
-    def __init__(self, task: Task, catalogs: Sequence[Catalog], dtype: torch.dtype) -> None:
-        super().__init__(task, catalogs)
+    def __init__(self, task: Task, catalog_of: Callable[[Instance], Catalog], dtype: torch.dtype) -> None:
+        super().__init__(task, catalog_of)
         self.dtype = dtype
 
     def _report(self, seeds: Seeds, step: int, split: Split, learn: bool) -> Report:

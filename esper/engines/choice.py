@@ -1,7 +1,8 @@
 """Choosing the engine, its precision and its number of processes."""
 
+import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -11,15 +12,18 @@ import torch
 from esper.common.errors import EsperError
 from esper.compiled.checking import check_size
 from esper.compiled.ops import Unsupported
+from esper.engines.architectures import Architectures
 from esper.engines.base import Engine
-from esper.engines.compilability import lower_task
+from esper.engines.compilability import Designs
 from esper.engines.compiled import CompiledEngine
 from esper.engines.fusability import why_unfusable
 from esper.engines.fused import FusedEngine
 from esper.engines.loop import LoopEngine
+from esper.engines.routing import RoutedEngine
 from esper.engines.workers import WorkerPool, keep_freed_memory
-from esper.growth.catalog import Catalog
-from esper.tasks.base import IndexedTask, Task
+from esper.tasks.base import IndexedTask, Instance, Task
+
+log = logging.getLogger(__name__)
 
 # Features at all sites of one cohort's minibatch. On a CPU they should stay in cache; a GPU wants large calls.
 _COHORT_ELEMENTS = {"cpu": 940_000, "accelerator": 64_000_000}
@@ -39,19 +43,17 @@ class EngineChoice:
         return f"{self.name} engine, {str(self.dtype).removeprefix('torch.')}, {workers}"
 
 
-def choose_engine(task: Task, catalogs: Sequence[Catalog], host_flops: Sequence[float]) -> EngineChoice:
-    """The fastest engine that is right for the task. `host_flops` are each architecture's, for one example."""
-    wanted, passed_over = task.config.env.engine, []
+def choose_engine(architectures: Architectures) -> EngineChoice:
+    """The fastest engine that is right for the task, or for each of its hosts."""
+    wanted, passed_over = architectures.task.config.env.engine, []
     for name, choose in (("compiled", _compiled), ("fused", _fused), ("loop", _loop)):
         if wanted not in ("auto", name):
             continue
         try:
-            if wanted == "auto" and name == "compiled":
-                _check_size(task, host_flops)
-            choice = choose(task, catalogs)
+            choice = choose(architectures)
         except Unsupported as reason:
             if wanted == name:
-                raise EsperError(f"env.engine={name} cannot be used: {reason}. Use env.engine=auto or loop.") from None
+                raise _refusal(name, reason) from None
             passed_over.append(f"Not {name}: {reason}.")
         else:
             why = " ".join(passed_over) or ("It is the fastest for a small host." if wanted == "auto" else "")
@@ -59,22 +61,51 @@ def choose_engine(task: Task, catalogs: Sequence[Catalog], host_flops: Sequence[
     raise AssertionError("the loop engine takes any task")
 
 
-def _check_size(task: Task, host_flops: Sequence[float]) -> None:
-    """Of the middle host, as one engine serves them all."""
-    config, middle = task.config.env, sorted(range(len(host_flops)), key=host_flops.__getitem__)[len(host_flops) // 2]
-    host = task.build_host(task.architectures()[middle])
-    check_size(host, host_flops[middle] * config.batch_size, usable_cores() / config.num_envs)
+def _refusal(name: str, reason: Unsupported) -> EsperError:
+    return EsperError(f"env.engine={name} cannot be used: {reason}. Use env.engine=auto or loop.")
 
 
-def _compiled(task: Task, catalogs: Sequence[Catalog]) -> EngineChoice:
-    designs, workers = lower_task(task, catalogs), task.config.env.workers
+def _compiled(architectures: Architectures) -> EngineChoice:
+    task, config = architectures.task, architectures.task.config.env
+    designs, threads = (
+        Designs(task, architectures.catalog_of),
+        usable_cores() if config.workers == "auto" else config.workers,
+    )
     assert isinstance(task, IndexedTask)
-    threads = usable_cores() if workers == "auto" else workers
-    return EngineChoice("compiled", "", torch.float32, threads, partial(CompiledEngine, task, designs, threads))
+    build: Callable[[], Engine] = partial(CompiledEngine, task, designs.of, threads)
+    routes: dict[int, str] = {}
+    reasons: set[str] = set()
+
+    def check(instance: Instance) -> None:
+        if config.engine == "auto":
+            flops = architectures.of(instance).flops * config.batch_size
+            check_size(task.build_host(instance), flops, usable_cores() / config.num_envs)
+        designs.of(instance)
+
+    def route(instance: Instance) -> str:
+        if instance.architecture not in routes:
+            try:
+                check(instance)
+                routes[instance.architecture] = "compiled"
+            except Unsupported as reason:
+                if config.engine == "compiled":
+                    raise _refusal("compiled", reason) from None
+                if str(reason) not in reasons:
+                    log.info("Some hosts train on the loop engine. Not compiled: %s.", reason)
+                reasons.add(str(reason))
+                routes[instance.architecture] = "loop"
+        return routes[instance.architecture]
+
+    for instance in task.architectures():
+        (route if task.hosts_differ else check)(instance)
+    if task.hosts_differ:
+        build = partial(RoutedEngine, route, {"compiled": build, "loop": _loop(architectures).build})
+    return EngineChoice("compiled", "", torch.float32, threads, build)
 
 
-def _fused(task: Task, catalogs: Sequence[Catalog]) -> EngineChoice:
-    catalog, config, on_cpu = catalogs[0], task.config.env, task.device.type == "cpu"
+def _fused(architectures: Architectures) -> EngineChoice:
+    task, catalog = architectures.task, architectures.first.catalog
+    config, on_cpu = task.config.env, task.device.type == "cpu"
     if reason := "the task's hosts differ" if task.hosts_differ else why_unfusable(task, catalog):
         raise Unsupported(reason)
     elements = config.batch_size * sum(site.size for site in catalog.sites)
@@ -86,9 +117,10 @@ def _fused(task: Task, catalogs: Sequence[Catalog]) -> EngineChoice:
     return _in_processes("fused", task, dtype, worthwhile, partial(FusedEngine, task, catalog, dtype, cohort_size))
 
 
-def _loop(task: Task, catalogs: Sequence[Catalog]) -> EngineChoice:
-    dtype = _dtype(task, bfloat16_pays=False)
-    return _in_processes("loop", task, dtype, task.config.env.num_envs, partial(LoopEngine, task, catalogs, dtype))
+def _loop(architectures: Architectures) -> EngineChoice:
+    task, dtype = architectures.task, _dtype(architectures.task, bfloat16_pays=False)
+    one = partial(LoopEngine, task, architectures.catalog_of, dtype)
+    return _in_processes("loop", task, dtype, task.config.env.num_envs, one)
 
 
 def _dtype(task: Task, bfloat16_pays: bool) -> torch.dtype:

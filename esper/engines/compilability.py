@@ -1,6 +1,6 @@
 """Lowering a task's hosts for the compiled engine, or finding why that cannot be done."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -16,28 +16,35 @@ from esper.tasks.base import IndexedTask, Instance, Task
 from esper.tasks.objectives import Classification, Regression
 
 
-def lower_task(task: Task, catalogs: Sequence[Catalog]) -> list[Design]:
-    """A design for each architecture. Raises `Unsupported` with the reason."""
-    config = task.config.env
-    if task.device.type != "cpu" or config.precision == "bfloat16":
-        raise Unsupported("it works in float32 on a CPU")
-    if any(getattr(type(task), name) is not getattr(IndexedTask, name) for name in ("train_batches", "eval_batches")):
-        raise Unsupported("the task makes its own batches")
-    if type(task.objective) is not Classification and not isinstance(task.objective, Regression):
-        raise Unsupported("the loss is neither a plain cross-entropy nor a squared error")
-    check_optimizer(task.build_optimizer([nn.Parameter(torch.zeros(1))]))
-    with seeded("lowering"):
-        pairs = list(zip(task.architectures(), catalogs, strict=True))
-        designs = [
-            Design(_host(task, instance), task.objective, _example(task, instance), catalog, task.config.growth)
-            for instance, catalog in pairs
-        ]
-        for design in designs:
-            lower_every_seed(design)
-        for design, (instance, _) in zip(designs, pairs, strict=True):
-            other = _host(task, replace(instance, seed=instance.seed + 1))  # all instances share the one design
-            check_host(design, other, _example(task, instance))
-    return designs
+class Designs:
+    """Each architecture is lowered when first met. Whatever cannot be raises `Unsupported` with the reason."""
+
+    def __init__(self, task: Task, catalog_of: Callable[[Instance], Catalog]) -> None:
+        if task.device.type != "cpu" or task.config.env.precision == "bfloat16":
+            raise Unsupported("it works in float32 on a CPU")
+        if any(
+            getattr(type(task), each) is not getattr(IndexedTask, each) for each in ("train_batches", "eval_batches")
+        ):
+            raise Unsupported("the task makes its own batches")
+        check_optimizer(task.build_optimizer([nn.Parameter(torch.zeros(1))]))
+        self._task, self._catalog_of = task, catalog_of
+        self._lowered: dict[int, Design] = {}
+
+    def of(self, instance: Instance) -> Design:
+        if instance.architecture not in self._lowered:
+            with seeded("lowering"):
+                self._lowered[instance.architecture] = self._lower(instance)
+        return self._lowered[instance.architecture]
+
+    def _lower(self, instance: Instance) -> Design:
+        task, objective = self._task, self._task.objective_of(instance)
+        if type(objective) is not Classification and not isinstance(objective, Regression):
+            raise Unsupported("the loss is neither a plain cross-entropy nor a squared error")
+        example = _example(task, instance)
+        design = Design(_host(task, instance), objective, example, self._catalog_of(instance), task.config.growth)
+        lower_every_seed(design)
+        check_host(design, _host(task, replace(instance, seed=instance.seed + 1)), example)  # all instances share it
+        return design
 
 
 def _host(task: Task, instance: Instance) -> nn.Module:

@@ -1,7 +1,7 @@
 """The compiled engine: each env is a job for the kernels, so no two need be alike, and threads share them out."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from itertools import chain, zip_longest
@@ -26,10 +26,9 @@ Load = list[Callable[[int], Job]]  # examples in memory; each function makes one
 class CompiledEngine(LocalEngine):
     task: IndexedTask
 
-    def __init__(self, task: IndexedTask, designs: Sequence[Design], threads: int) -> None:
-        """`designs` are indexed by `Instance.architecture`."""
-        super().__init__(task, [design.catalog for design in designs])
-        self._designs, self._threads = designs, threads
+    def __init__(self, task: IndexedTask, design_of: Callable[[Instance], Design], threads: int) -> None:
+        super().__init__(task, lambda instance: design_of(instance).catalog)
+        self._design_of, self._threads = design_of, threads
         self._pool = ThreadPoolExecutor(threads, "esper-env")
         host_group = task.build_optimizer([nn.Parameter(torch.zeros(1))]).param_groups[0]
         self._groups = host_group, seed_group(task.config.task.seed_lr)
@@ -45,7 +44,7 @@ class CompiledEngine(LocalEngine):
         self._monitored: dict[Instance, Examples] = {}
         self._hosts, weights = [], {}
         for env, instance in enumerate(self.instances):
-            design = self._designs[instance.architecture]
+            design = self._design_of(instance)
             if instance not in weights:
                 weights[instance] = Weights(design.layout, self.task.build_host(instance))
             self._envs_on[instance].append(env)
@@ -65,7 +64,7 @@ class CompiledEngine(LocalEngine):
                 host.set_alpha(slot, alpha, lr_scale)
 
     def _new_weights(self, instance: Instance, slot: int, blueprint: int, blend: int) -> Weights:
-        key, design = (instance, slot, blueprint, blend), self._designs[instance.architecture]
+        key, design = (instance, slot, blueprint, blend), self._design_of(instance)
         if key not in self._new_seeds:
             seed = design.catalog.build(slot, blueprint, blend, instance.seed)
             self._new_seeds[key] = Weights(design.seed(slot, blueprint, blend).layout, seed)
@@ -73,13 +72,13 @@ class CompiledEngine(LocalEngine):
 
     def _report(self, seeds: Seeds, step: int, split: Split, learn: bool) -> Report:
         factors, probes = self.task.lr_factors(step), seeds.probe.tolist()
-        settings = [scheduled([group], factors) for group in self._groups] if learn else None
         readings = Readings(len(probes), len(probes[0]), len(factors) if learn else 1)
         trained, validated = [0] * len(self._hosts), [0] * len(self._hosts)
 
         def training(instance: Instance) -> Iterator[Load]:
             source, indices = self.task.train_rows(instance, step)
-            indices = indices[: readings.minibatches.shape[1]]
+            indices, scale = indices[: readings.minibatches.shape[1]], self.task.rate_scale(instance)
+            settings = [scheduled([group], [scale * f for f in factors]) for group in self._groups] if learn else None
             at_once = max(self._examples_at_once(instance) // indices.shape[1], 1)
 
             def job(examples: Examples, first: int, env: int) -> Job:
@@ -132,7 +131,7 @@ class CompiledEngine(LocalEngine):
             yield [partial(job, examples)]
 
     def _examples_at_once(self, instance: Instance) -> int:
-        return self._designs[instance.architecture].examples_at_once
+        return self._design_of(instance).examples_at_once
 
     def _run(self, loads: Callable[[Instance], Iterator[Load]]) -> None:
         """This thread reads the data, as a Dataset may draw on the global RNGs, a little ahead of the others."""

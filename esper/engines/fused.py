@@ -27,7 +27,7 @@ from esper.user.batches import Batch
 
 class FusedEngine(TorchEngine):
     def __init__(self, task: Task, catalog: Catalog, dtype: torch.dtype, cohort_size: int) -> None:
-        super().__init__(task, [catalog] * len(task.architectures()), dtype)
+        super().__init__(task, lambda _: catalog, dtype)
         self.catalog = catalog
         self.cohort_size = cohort_size
         template = task.build_host(task.architectures()[0])

@@ -27,9 +27,7 @@ class LoopEngine(TorchEngine):
             trainable = [parameter for parameter in host.parameters() if parameter.requires_grad]
             optimizers = [self.task.build_optimizer(trainable)] if trainable else []
             self._growers.append(
-                GrowerCore(
-                    host, self.catalogs[instance.architecture], settings, instance.seed, optimizers, frozen_names(host)
-                )
+                GrowerCore(host, self.catalog_of(instance), settings, instance.seed, optimizers, frozen_names(host))
             )
 
     def _match(self, seeds: Seeds) -> None:
@@ -47,10 +45,11 @@ class LoopEngine(TorchEngine):
         return Training.stack(reports, 0)
 
     def _train_host(self, grower: GrowerCore, instance: Instance, step: int, learn: bool) -> Training:
-        objective, losses, examples = self.task.objective, [], 0
+        objective, losses, examples = self.task.objective_of(instance), [], 0
         grower.begin_step(step)
         batches = minibatches(self.task.train_batches(instance, step), learn)
-        for (batch, is_last), factor in zip(batches, self.task.lr_factors(step), strict=False):
+        factors = [factor * self.task.rate_scale(instance) for factor in self.task.lr_factors(step)]
+        for (batch, is_last), factor in zip(batches, factors, strict=False):
             examples += objective.batch_size(batch)
             if is_last:
                 grower.start_taps()
@@ -71,13 +70,12 @@ class LoopEngine(TorchEngine):
         return grower.training_report(torch.stack(losses), grower.read_taps(), examples)
 
     def _evaluate(self, seeds: Seeds, split: Split) -> tuple[Tensor, Tensor]:
-        objective = self.task.objective
         totals = torch.zeros(len(self._growers), 1 + seeds.probe.shape[1], 3, device=self.device)
         examples = torch.zeros(len(self._growers), dtype=torch.long)
         for env, (grower, instance) in enumerate(zip(self._growers, self.instances, strict=True)):
             grower.host.eval()
             grower.current.training = False
-            probed = seeds.probe[env].nonzero().flatten().tolist()
+            objective, probed = self.task.objective_of(instance), seeds.probe[env].nonzero().flatten().tolist()
             with seeded(instance.seed, "evaluate", device=self.device), self._autocast():
                 for batch in self.task.eval_batches(instance, split):
                     examples[env] += objective.batch_size(batch)

@@ -35,10 +35,13 @@ class Episodes(Course):
 
     def __init__(self, setup: Setup, instances: Sequence[Instance], plans: Sequence[Plan] | None = None) -> None:
         self.setup, self.instances, self.engine = setup, list(instances), setup.engine
-        kind, random_seeds = torch.tensor([each.architecture for each in instances]), [each.seed for each in instances]
-        sizes = setup.host_parameters[kind], setup.budget[kind]
-        super().__init__(setup.config.growth, [setup.catalogs[n] for n in kind.tolist()], *sizes, random_seeds, plans)
-        self._host_flops = setup.host_flops[kind]
+        hosts, random_seeds = [setup.architectures.of(each) for each in instances], [each.seed for each in instances]
+        sizes = torch.tensor([host.parameters for host in hosts]), torch.tensor([host.budget for host in hosts])
+        super().__init__(setup.config.growth, [host.catalog for host in hosts], *sizes, random_seeds, plans)
+        self._host_flops = torch.tensor([host.flops for host in hosts], dtype=torch.float64)
+        self._rate_scales = torch.tensor([setup.task.rate_scale(each) for each in instances])[:, None]
+        self._has_accuracy = torch.tensor([setup.task.objective_of(each).has_accuracy for each in instances])[:, None]
+        self._all_accuracy = bool(self._has_accuracy.all())
         self.host_flops, self.seed_flops = torch.zeros(2, self.count, dtype=torch.float64)  # spent so far
         self._ungrown_flops = torch.ones_like(self.host_flops)
 
@@ -47,7 +50,7 @@ class Episodes(Course):
             raise EsperError("The validation loss is not finite before any training. Check the data and the model.")
         # The losses from which a fall is measured.
         self._reference: dict[Split, Tensor] = {"monitor": report.validation.loss[:, :1]}
-        if not setup.task.objective.has_accuracy:  # that fall is then the quality, so it is taken on the same data
+        if not self._all_accuracy:  # that fall is then the quality, so it is taken on the same data
             self._reference = {split: self._reference_on(split, report) for split in get_args(Split)}
         self.begin(self._measure(report, "monitor"))
         self.history: list[Moment] = []
@@ -97,20 +100,29 @@ class Episodes(Course):
         return self.engine.deliver(self.seeds, env)
 
     def _reference_on(self, split: Split, entry: Report) -> Tensor:
-        known = [self.setup.task.reference_loss(instance, split) for instance in self.instances]
-        if None not in known:
-            return torch.tensor(known)[:, None]
-        return (entry.validation if split == "monitor" else self.engine.evaluate(self.seeds, split)).loss[:, :1]
+        task, reference = self.setup.task, entry.validation.loss[:, :1].clone()
+        known = {instance: task.reference_loss(instance, split) for instance in set(self.instances)}
+        measured = None
+        for env in (~self._has_accuracy[:, 0]).nonzero().flatten().tolist():
+            if (loss := known[self.instances[env]]) is not None:
+                reference[env] = loss
+            elif split != "monitor":
+                measured = self.engine.evaluate(self.seeds, split) if measured is None else measured
+                reference[env] = measured.loss[env, 0]
+        return reference
 
     def _loss_fall(self, loss: Tensor, split: Split) -> Tensor:
         return percent_fall(self._reference[split if split in self._reference else "monitor"], loss)
 
     def _quality(self, validation: Validation, split: Split) -> Tensor:
-        has_accuracy = self.setup.task.objective.has_accuracy
-        return validation.accuracy if has_accuracy else self._loss_fall(validation.loss, split)
+        if self._all_accuracy:
+            return validation.accuracy
+        return validation.accuracy.where(self._has_accuracy, self._loss_fall(validation.loss, split))
 
     def _measure(self, report: Report, split: Split) -> Measurement:
-        return Measurement.of(report, self._quality(report.validation, split), self.settings.lifecycle)
+        now = Measurement.of(report, self._quality(report.validation, split), self.settings.lifecycle)
+        now.movement /= self._rate_scales  # the features measure it against `task.seed_lr`
+        return now
 
     def _charge_flops(self, report: Report, probed: Tensor) -> None:
         # A backward pass costs two forward ones. A probe is priced as a whole forward pass on every engine.

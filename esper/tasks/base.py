@@ -36,7 +36,7 @@ class Instance:
     seed: int  # decides the weights and the minibatch order
     variant: int = 0  # the type, within a family
     draw: int = 0  # which generated data set, within a family
-    architecture: int = 0  # index into Task.architectures()
+    architecture: int = 0  # instances that share it have hosts of one shape
 
 
 class Task(ABC):
@@ -81,6 +81,14 @@ class Task(ABC):
 
         return [factor(step * batches + number) for number in range(batches)]
 
+    def rate_scale(self, instance: Instance) -> float:
+        """What the host's and the seeds' learning rates are multiplied by. It is 1 unless `hosts_differ`."""
+        return 1.0
+
+    def objective_of(self, instance: Instance) -> Objective:
+        """It is `objective` unless `hosts_differ`."""
+        return self.objective
+
     def reference_loss(self, instance: Instance, split: Split) -> float | None:
         """For a task without accuracy, the loss at which quality is 0. None takes that of the untrained host."""
         return None
@@ -89,7 +97,10 @@ class Task(ABC):
         return Instance(derive_seed(seed, pool, index))
 
     def architectures(self) -> list[Instance]:
-        """One instance of each host shape. Unless `hosts_differ`, every other's weights fit inside the first's."""
+        """One instance of each host shape, the others' weights fitting inside the first's.
+
+        If `hosts_differ` they need not fit, and these are only the ones to check before work starts.
+        """
         return [Instance(0)]
 
     def is_unseen(self, instance: Instance) -> bool:
@@ -115,11 +126,12 @@ class Task(ABC):
         return self.config.task.sites
 
     def find_sites(self, instance: Instance | None = None) -> list[Site]:
-        host, batch = self.build_host(instance or self.architectures()[0]), self.example_batch(instance)
+        instance = instance or self.architectures()[0]
+        host, batch = self.build_host(instance), self.example_batch(instance)
         slots, ranked = self.config.slots, self.site_names()
         names = slots.names or (ranked and ranked[: slots.count])
         with seeded("trace", device=self.device):
-            trace = Trace(host, lambda model: self.objective(model, batch))
+            trace = Trace(host, lambda model: self.objective_of(instance)(model, batch))
             sites = trace.named(names) if names else trace.best(slots.count)
             if len(sites) < slots.count and not slots.names and not slots.at_most:
                 raise EsperError(f"slots.count is {slots.count}, but the host has {len(sites)} sites; lower it.")
@@ -188,7 +200,7 @@ class IndexedTask(Task):
         return self.config.env.batches_per_step or math.ceil(self._full_pass / self.config.env.batch_size)
 
     def reference_loss(self, instance: Instance, split: Split) -> float | None:
-        if not isinstance(self.objective, Regression):
+        if not isinstance(self.objective_of(instance), Regression):
             return None
         # That of predicting the mean, which makes quality 100 × R².
         targets = torch.cat([batch[1] for batch in self.eval_batches(instance, split)])

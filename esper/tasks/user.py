@@ -67,7 +67,7 @@ def _squared_error(output: Tensor, targets: Tensor) -> Tensor:
 
 @torch.no_grad()
 def _objective(host: nn.Module, loss: Callable[..., Tensor], batch: Batch, source: Columns | Rows) -> Objective:
-    """`Classification`, which alone can be fused, if it is a tensor of logits and a label each, none ignored."""
+    """`Classification`, which the fast engines take, if it is a tensor of logits and a label each, none ignored."""
     inputs, targets = batch
     if isinstance(loss, CrossEntropy) and not any(loss.probabilities.values()) and isinstance(inputs, Tensor):
         labels = tensors_in(source.tree)[-1] if isinstance(source, Columns) else targets

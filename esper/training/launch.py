@@ -20,7 +20,7 @@ from esper.controllers.policy_files import read_checkpoint
 from esper.engines.choice import usable_cores
 from esper.training.fit import run_rank
 
-# What may change when a run resumes: its length, and what does not affect learning.
+# What may change when a run resumes: its length, and what affects learning by no more than rounding.
 _FREE = (
     "trainer.max_epochs",
     "ppo.anneal_rollouts",
