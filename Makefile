@@ -3,10 +3,13 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: run test test-slow lint
+.PHONY: run suite test test-slow lint
 
 run: .venv/.installed
 	$(BIN)/python -m esper.run slots=three reward=contribution
+
+suite: .venv/.installed
+	$(BIN)/python -m esper.suite
 
 test: .venv/.installed-dev
 	$(PYTEST) -m "not slow"

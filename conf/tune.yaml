@@ -2,5 +2,5 @@ defaults:
   - run
   - _self_
 
-control: fixed # or heuristic
+control: fixed # or heuristic, plateau
 episodes: 5248 # at least as many as the policy trains on

@@ -18,6 +18,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import esper
+from esper.common.errors import EsperError
 from esper.compiled import design as designs
 from esper.compiled import library
 from esper.compiled.checking import check_host
@@ -379,9 +380,8 @@ def test_auto_gives_each_host_the_engine_that_can_take_it(caplog):
             episodes = play(env.start(env.instances("train", range(6))), schedule)
             data = env.setup.task.splits(episodes.instances[5]).validation
             error = (episodes.deliver(5)(data.inputs)[:, 0] - data.targets).square().mean()
-            assert episodes.now.quality[5].item() == pytest.approx(
-                100 - 100 * error.item() / data.targets.var(correction=0), abs=0.01
-            )
+            explained = 100 - 100 * error / data.targets.var(correction=0)
+            assert episodes.now.quality[5].item() == pytest.approx(explained.item(), abs=0.01)
             runs.append(episodes)
     assert caplog.text.count("Some hosts train on the loop engine") == 1 and "softmax" in caplog.text
     assert runs[0].engine._names == ["compiled", "loop", "compiled", "compiled", "compiled", "loop"]

@@ -97,7 +97,7 @@ def test_outcomes_count_each_seed_once():
     )
     table = {
         (r["lever"], r["value"], r["context"]): r
-        for r in outcome_table(count_outcomes(Moment.stack(episodes.history, 1), episodes.catalog))
+        for r in outcome_table(count_outcomes(Moment.stack(episodes.history, 1), episodes.catalogs))
     }
     counts = {key: (row["germinated"], row["fossilized"], row["pruned"]) for key, row in table.items()}
     assert counts["blend", "add", ""] == (4, 1, 2) and counts["tempo", "5", "conv_light"] == (2, 1, 1)

@@ -57,7 +57,9 @@ def test_the_search_finds_a_planted_optimum_in_noise(monkeypatch):
 
     monkeypatch.setattr(search, "run_episodes", scores)
     env = small_env("env.num_envs=64")
-    searcher = search.Search(env, search.schedule_space(env))
+    searcher = search.Search(
+        env, search.schedule_space(env, env.instances("train", [0])), search.training_instances(env)
+    )
     ranked, spent = searcher.ranked(2000), searcher.spent
     assert {(seed.slot, seed.blueprint) for seed in ranked[0]} == set(worth) and 2000 <= spent < 2200
 

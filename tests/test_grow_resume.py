@@ -18,17 +18,18 @@ from esper.user.out_folder import OutFolder
 
 def call(kind, **options):
     model, train, val = nonlinear(rows=448)
-    model.insert(1, nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(0.1)))
+    model.insert(1, nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(0 if kind == "compiled" else 0.1)))
     loader = DataLoader(TensorDataset(*train), 48, shuffle=True)
     model, train, more = {
         "tensors": (model, train, {"scheduler": lambda optimizer, total: OneCycleLR(optimizer, 0.03, total)}),
         "stream": (model, loader, {"batches_per_step": 3, "scheduler": CosineAnnealingLR, "controller": "tamiyo"}),
+        "compiled": (model, loader, {"batches_per_step": 3, "scheduler": CosineAnnealingLR, "engine": "compiled"}),
         "lightning": (Lit(plateau=True), loader, {}),
     }[kind]
     return grow(model, train, val, **{"steps": 6, "batch_size": 48, "seed_lr": 0.05} | more | options)
 
 
-@pytest.mark.parametrize("kind", ["tensors", "stream", "lightning"])
+@pytest.mark.parametrize("kind", ["tensors", "stream", "compiled", "lightning"])
 def test_a_run_resumed_from_any_checkpoint_equals_an_unbroken_one(kind, tmp_path, monkeypatch):
     copies, write = [], OutFolder.write
 
@@ -40,7 +41,8 @@ def test_a_run_resumed_from_any_checkpoint_equals_an_unbroken_one(kind, tmp_path
     with monkeypatch.context() as patch:
         patch.setattr(OutFolder, "write", write_and_copy)
         assert call(kind, out=tmp_path / "out").history == unbroken.history
-    assert len(copies) > 7 and any(row["seeds"] for row in unbroken.history)  # the twin's steps are among them
+    assert len(copies) > 7 or kind == "compiled"  # a twin that the grown run waits for has checkpoints of its own
+    assert any(row["seeds"] and row["loss"] != row["ungrown_loss"] for row in unbroken.history)
     for folder in copies:
         rows = []
         resumed = call(kind, out=folder, on_step=rows.append)
@@ -48,6 +50,23 @@ def test_a_run_resumed_from_any_checkpoint_equals_an_unbroken_one(kind, tmp_path
         assert rows == unbroken.history[6 - len(rows) :]
         assert_equal(resumed.model.state_dict(), unbroken.model.state_dict())
     assert not rows and unbroken.verdict in (folder / "report.html").read_text()
+
+
+def test_a_twin_on_a_second_core_changes_nothing_and_survives_ctrl_c(tmp_path):
+    def stop(row):
+        if row["step"] == 5:
+            raise KeyboardInterrupt
+
+    in_turn = call("compiled")
+    torch.set_num_threads(2)
+    try:
+        with pytest.raises(esper.GrowthInterrupted) as caught:
+            call("compiled", on_step=stop, out=tmp_path)
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(1)
+    for ours, theirs in zip(caught.value.result.history, in_turn.history[:5], strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-5)
 
 
 @pytest.mark.parametrize("kind", ["tensors", "lightning"])

@@ -5,8 +5,8 @@ batches_per_step: 12 # null: a full pass
 batch_size: 64
 validation_examples: 256 # at each step; the last step, or null, uses all
 
-engine: auto # fused where the host allows it, else loop
-workers: auto # single-threaded processes
+engine: auto # the first of compiled, fused and loop that suits the host; see docs/engines.md
+workers: auto # threads of the compiled engine, or single-threaded processes of the others
 precision: auto # bfloat16 for fused image hosts on processors that have it, else float32
 device: cpu
 

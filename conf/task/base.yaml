@@ -4,6 +4,7 @@ data:
   dataset: {} # task=custom: a Dataset by _target_, in place of a path
   channels: null # task=custom: first, last or none, where the shape does not tell
   labels: null # task=custom: classes or quantity, where whole numbers could be either
+  fold: null # task=suite: 0, 1 or 2 keeps the data sets of that fold out of training and tuning
 host: {} # task=custom: an nn.Module by _target_
 sites: [block2, block1, block3, block2.act, block3.act] # the first slots.count are used; null finds them
 optimizer: # the host's; seeds use Adam

@@ -2,13 +2,18 @@
 
 import hashlib
 import logging
+import math
+from collections import Counter
+from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import yaml
 from omegaconf import OmegaConf
 
-from esper.analysis.search import Search, heuristic_space, schedule_space
+from esper.analysis.outcomes import ControllerFor
+from esper.analysis.search import SPACES, Search, training_instances
 from esper.common.errors import EsperError
 from esper.common.files import write_atomically
 from esper.common.settings import CONF_DIR, Section
@@ -16,26 +21,46 @@ from esper.config.job import Job
 from esper.config.loading import load_config, validate
 from esper.config.schema import GrowthConfig, TuneConfig
 from esper.config.stored import inert, leaves
-from esper.controllers.heuristic import Rules
-from esper.controllers.schedule import Planting
+from esper.controllers.base import Controller
+from esper.controllers.heuristic import Heuristics, Rules
+from esper.controllers.schedule import FixedSchedules, Planting
 from esper.env.vector import GrowthEnv
+from esper.tasks.base import Instance, Task
 
 log = logging.getLogger(__name__)
 
 FORMAT = 2
 SEARCH_SIZE = 16
+_SAMPLE, _HOSTS_SEEN = 1000, 40  # instances that show how common each kind of host is, and what fits it
 # How the hosts are trained decides what is best. How that work is shared out does not.
 _SECTIONS = ("imports", "task", "slots", "reward", "env", "actions")
 _IRRELEVANT = {f"env.{key}" for key in ("num_envs", "group_size", "workers", "engine", "device", "precision")}
 _IRRELEVANT |= {f"reward.{key}" for key in ("digest of function", "shaping", "rollback_penalty", "settings")}
 
 
-class Tuned(Section):
+class Best(Section):
+    rules: Rules | None = None
+    schedules: list[list[Planting]] | None = None  # best first
+
+
+class Tuned(Best):
+    """Its own settings are those for the commonest kind of host, and serve any kind that the search never met."""
+
     format: int
     tuned_for: dict[str, Any]
     episodes: int
-    rules: Rules | None = None
-    schedules: list[list[Planting]] | None = None  # best first
+    other_kinds: dict[str, Best] = {}  # noqa: RUF012
+
+    def controller(self, task: Task, rank: int = 0) -> ControllerFor:
+        """With the schedule of that rank, or the last one if there are fewer."""
+
+        def for_instances(instances: Sequence[Instance]) -> Controller:
+            each = [self.other_kinds.get(task.kind_of(instance), self) for instance in instances]
+            if self.rules:
+                return Heuristics([best.rules or self.rules for best in each])
+            return FixedSchedules([(best.schedules or [[]])[: rank + 1][-1] for best in each])
+
+        return for_instances
 
 
 def _setting(config: dict[str, Any]) -> dict[str, Any]:
@@ -65,14 +90,24 @@ def _setting_of_format_1(found: Tuned, path: Path) -> dict[str, Any]:
 
 
 def tune(config: TuneConfig, job: Job) -> None:
+    """Each kind of host gets its own settings, and as large a share of the episodes as it has of a policy's."""
+    by_kind, spent = {}, 0
     with GrowthEnv(config) as env:
-        search = Search(env, (schedule_space if config.control == "fixed" else heuristic_space)(env))
-        best = search.ranked(config.episodes)[:SEARCH_SIZE]
-    result: dict[str, Any] = {"rules": best[0]}
-    if config.control == "fixed":
-        result = {"schedules": best if [] in best else [*best[: SEARCH_SIZE - 1], []]}
-    found = Tuned(format=FORMAT, tuned_for=_setting(config.model_dump(mode="json")), episodes=search.spent, **result)
-    text = yaml.safe_dump(found.model_dump(exclude_defaults=True), sort_keys=False, default_flow_style=None, width=140)
+        kind_of, sample = env.setup.task.kind_of, list(islice(training_instances(env), _SAMPLE))
+        for kind, times in Counter(map(kind_of, sample)).most_common():
+            hosts = [each for each in sample if kind_of(each) == kind][:_HOSTS_SEEN]
+            fresh = (each for each in training_instances(env) if kind_of(each) == kind)
+            search = Search(env, SPACES[config.control](env, hosts), fresh)
+            best = search.ranked(math.ceil(config.episodes * times / _SAMPLE))[:SEARCH_SIZE]
+            spent += search.spent
+            if config.control == "fixed":
+                by_kind[kind] = Best(schedules=best if [] in best else [*best[: SEARCH_SIZE - 1], []])
+            else:
+                by_kind[kind] = Best(rules=best[0])
+    commonest, setting = by_kind.pop(next(iter(by_kind))), _setting(config.model_dump(mode="json"))
+    found = Tuned(format=FORMAT, tuned_for=setting, episodes=spent, other_kinds=by_kind, **dict(commonest))
+    content = found.model_dump(mode="json", exclude_defaults=True)
+    text = yaml.safe_dump({"format": FORMAT} | content, sort_keys=False, default_flow_style=None, width=140)
     write_atomically(path := job.folder / f"{config.control}.yaml", text.encode())
     print(f"Wrote {path}. Use it with: python -m esper.evaluate tuned_dir={job.folder}")
 

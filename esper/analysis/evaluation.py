@@ -1,9 +1,6 @@
-"""Every controller on the same instances, scored on test data."""
+"""`esper.evaluate`: the policies' lead over each control, on test data."""
 
-import logging
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,125 +10,50 @@ from rich.table import Table
 from scipy import stats
 from torch import Tensor
 
-from esper.analysis.controls import find_tuned
-from esper.analysis.outcomes import Outcomes, run_episodes
+from esper.analysis.arena import Arena, Played
 from esper.analysis.statistics import Lead, paired_lead
 from esper.common.files import write_json
 from esper.config.job import Job
 from esper.config.loading import compose, validate
 from esper.config.schema import EvaluateConfig
 from esper.config.stored import inherit
-from esper.controllers.base import Controller
-from esper.controllers.heuristic import Heuristics
 from esper.controllers.loading import SHIPPED_POLICY
 from esper.controllers.policy_files import read_checkpoint
-from esper.controllers.schedule import FixedSchedules, Planting
-from esper.controllers.simple import NoGrowth
 from esper.env.vector import GrowthEnv
-from esper.growth.catalog import Catalog
-from esper.growth.plan import Plan, PlannedSeed
 from esper.reporting.page import write_report
 from esper.reporting.run_folder import FORMAT
-from esper.tasks.base import Instance, Split
-
-log = logging.getLogger(__name__)
+from esper.tasks.base import Split
 
 
-@dataclass
-class Played(Outcomes):
-    seconds: Tensor  # [instance]: an equal share of the wall time
+def compared(results: dict[str, Played], counts: Tensor, data_sets: Sequence[str | None]) -> dict[str, Any]:
+    """Over the `[policy, instance]` pairs that count. Each data set weighs the same, or else each instance."""
+    names = [data_sets[number] or number for number in range(len(data_sets))]
+    units = list(dict.fromkeys(name for name, used in zip(names, counts.any(0), strict=True) if used))
+    member = torch.tensor([[name == unit for unit in units] for name in names]).double()
 
+    def by_unit(values: Tensor) -> Tensor:
+        """`[policy, unit]`, with NaN where nothing counts."""
+        return (values.double() * counts) @ member / (counts.double() @ member)
 
-class _Arena:
-    def __init__(self, env: GrowthEnv, instances: Sequence[Instance], split: Split) -> None:
-        self.env, self.instances, self.split = env, instances, split
-        self._schedules: dict[tuple[Planting, ...], Played] = {}
+    def mean(values: Tensor) -> float:
+        return by_unit(values).nanmean(0).mean().item()
 
-    def play(self, controller: Controller, plans: Sequence[Plan] | None = None) -> tuple[Played, list[Plan]]:
-        start = time.perf_counter()
-        outcomes, grown = run_episodes(self.env, controller, self.instances, self.split, plans)
-        seconds = torch.full_like(outcomes.score, (time.perf_counter() - start) / len(self.instances))
-        return Played(**vars(outcomes), seconds=seconds), grown
-
-    def schedule(self, seeds: Sequence[Planting]) -> Played:
-        if tuple(seeds) not in self._schedules:
-            self._schedules[tuple(seeds)] = self.play(FixedSchedules([seeds]))[0]
-        return self._schedules[tuple(seeds)]
-
-    def best_of(self, schedules: Sequence[Sequence[Planting]]) -> Played:
-        """For each instance the schedule that does best on validation data, at the cost of them all."""
-        every = Played.stack([self.schedule(seeds) for seeds in schedules], 1)
-        best = every[torch.arange(len(self.instances)), every.validation_score.argmax(1)]
-        best.flops, best.seconds = every.flops.sum(1), every.seconds.sum(1)
-        return best
-
-
-def _largest(catalog: Catalog, budget: int) -> Plan:
-    """The heaviest convolutional seed that fits each slot and what is left of the budget; else that of any sort."""
-    plan = []
-    for site, fits, sizes in zip(catalog.sites, catalog.fits, catalog.parameters.tolist(), strict=True):
-        offers = zip(catalog.names, fits, sizes, strict=True)
-        if options := [(name.startswith("conv_"), size, name) for name, ok, size in offers if ok and size <= budget]:
-            _, size, name = max(options)
-            plan.append(PlannedSeed(site=site.name, blueprint=name))
-            budget -= size
-    return plan
-
-
-def _compare(config: EvaluateConfig, arena: _Arena, checkpoints: Sequence[Path]) -> dict[str, Played]:
-    """Every result is `[policy seed, instance]`, with one row for a control that does not depend on the policy."""
-    env = arena.env
-    policies = [env.controller(path) for path in checkpoints]
-    fixed, heuristic = (find_tuned(config, control, config.tuned_dir) for control in ("fixed", "heuristic"))
-    played = [arena.play(policy) for policy in policies]
-    largest = _largest(env.setup.catalog, min(env.setup.architectures.of(each).budget for each in arena.instances))
-    controls: dict[str, Callable[[], list[Played]]] = {
-        "none": lambda: [arena.schedule([])],
-        "random": lambda: [arena.play(env.controller("random"))[0]],
-        "plateau": lambda: [arena.play(env.controller("plateau"))[0]],
-        "heuristic": lambda: [arena.play(env.controller("heuristic"))[0]],
-        "largest": lambda: [arena.play(NoGrowth(), [largest] * len(arena.instances))[0]],
-        "static": lambda: [arena.play(NoGrowth(), plans)[0] for _, plans in played],
-    }
-    if heuristic and (rules := heuristic.rules):
-        controls["heuristic"] = lambda: [arena.play(Heuristics([rules]))[0]]
-    elif "heuristic" in config.controls:
-        log.warning(
-            "The heuristic is untuned for this setting. Run esper.tune control=heuristic, and pass tuned_dir=DIR."
-        )
-    if fixed and (schedules := fixed.schedules):
-        controls |= {"fixed": lambda: [arena.schedule(schedules[0])], "search": lambda: [arena.best_of(schedules)]}
-
-    results = {"policy": Played.stack([outcomes for outcomes, _ in played], 0)}
-    for key in config.controls:
-        if key in controls:
-            log.info("Running %s.", key)
-            results[key] = Played.stack(controls[key](), 0)
-        else:
-            log.warning(
-                "Leaving out %s: nothing is tuned for this setting. Run esper.tune, and pass tuned_dir=DIR.", key
-            )
-    return results
-
-
-def _statistics(results: dict[str, Played], chosen: Tensor) -> dict[str, dict[str, float]]:
     table = {}
-    for key, every in results.items():
-        ours, theirs = results["policy"].score[:, chosen], every[:, chosen]
-        gaps = ours - theirs.score
-        lead = paired_lead(gaps)
-        means = {
-            name: getattr(theirs, name).double().mean().item()
-            for name in ("quality", "added_params", "flops", "seconds", "score")
-        }
-        table[key] = means | {
+    for key, theirs in results.items():
+        gaps = results["policy"].score - theirs.score
+        lead = paired_lead(by_unit(gaps))
+        row: dict[str, Any] = {
+            **{name: mean(getattr(theirs, name)) for name in ("quality", "added_params", "flops", "seconds", "score")},
             "lead": lead.mean,
             "lead_low": lead.low,
             "lead_high": lead.high,
-            "interquartile_mean": float(stats.trim_mean(theirs.score.flatten(), 0.25)),
-            "probability_of_improvement": (gaps.sign().mean().item() + 1) / 2,  # a tie counts half
+            "interquartile_mean": float(stats.trim_mean(theirs.score.expand_as(counts)[counts], 0.25)),
+            "probability_of_improvement": (mean(gaps.sign()) + 1) / 2,  # a tie counts half
         }
-    return table
+        if any(data_sets):
+            row["lead_by_data_set"] = dict(sorted(zip(units, by_unit(gaps).nanmean(0).tolist(), strict=True)))
+        table[key] = row
+    return {"instances": int(counts.any(0).sum()), "controllers": table}
 
 
 def _in_the_setting_of(checkpoint: Path, config: EvaluateConfig, job: Job) -> EvaluateConfig:
@@ -153,23 +75,31 @@ def evaluate(config: EvaluateConfig, job: Job) -> None:
         config = _in_the_setting_of(checkpoints[0], config, job)
     # Validation instances are for making choices, so they never see test data.
     split: Split = "test" if config.pool == "held_out" else "validation"
-    with GrowthEnv(config) as env:
-        instances = env.instances(config.pool, range(config.instances))
-        results = _compare(config, _Arena(env, instances, split), checkpoints)
-        unseen = torch.tensor([env.setup.task.is_unseen(instance) for instance in instances])
+    trained_on = [read_checkpoint(path)["esper"]["config"]["task"] for path in checkpoints]
+    folds = [
+        task["data"].get("fold") if task["name"] == config.task.name else config.task.data.fold for task in trained_on
+    ]
+    with GrowthEnv(config.without_fold(None) if len(set(folds)) > 1 else config) as env:
+        task, instances = env.setup.task, env.instances(config.pool, range(config.instances))
+        results = Arena(config, env, instances, split).compare(checkpoints, folds)
+    data_sets = [task.data_set_of(instance) for instance in instances]
+    unseen = torch.tensor(
+        [
+            [task.is_unseen(each) or (fold is not None and task.fold_of(each) == fold) for each in instances]
+            for fold in folds
+        ]
+    )
     evaluation: dict[str, Any] = {
         "format": FORMAT,
         "task": config.task.name,
         "split": split,
         "seed": config.seed,
-        "instances": config.instances,
         "checkpoints": list(map(str, checkpoints)),
         "policy_scores": results["policy"].score.mean(1).tolist(),
-        "controllers": _statistics(results, torch.ones_like(unseen)),
+        **compared(results, torch.ones_like(unseen), data_sets),
     }
     if unseen.any() and not unseen.all():
-        for name, chosen in (("seen", ~unseen), ("held_out", unseen)):
-            evaluation[name] = {"instances": int(chosen.sum()), "controllers": _statistics(results, chosen)}
+        evaluation |= {"seen": compared(results, ~unseen, data_sets), "held_out": compared(results, unseen, data_sets)}
     write_json(job.folder / "evaluation.json", evaluation)
     write_report([job.folder], job.folder / "report.html")
     _print(evaluation)
@@ -180,8 +110,8 @@ def _print(evaluation: dict[str, Any]) -> None:
     console = Console(markup=False, highlight=False)
     for title, part in (
         ("All", evaluation),
-        ("Seen types", evaluation.get("seen")),
-        ("Held-out types", evaluation.get("held_out")),
+        ("Seen in training", evaluation.get("seen")),
+        ("Never seen", evaluation.get("held_out")),
     ):
         if part:
             table = Table(

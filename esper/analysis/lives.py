@@ -15,22 +15,22 @@ from esper.lifecycle.state import Stage
 Tally = dict[str, list[float]]
 
 
-def _lives(history: Moment, catalog: Catalog) -> Iterator[tuple[str, list[float]]]:
+def _lives(history: Moment, catalogs: Sequence[Catalog]) -> Iterator[tuple[str, list[float]]]:
     """`history` is `[env, step]`. A seed is judged at its last moment before any pruning."""
     wanted = history.state.active & ~history.state.fading
     last = wanted & ~F.pad(wanted[:, 1:], (0, 0, 0, 1))
-    _, step, slots = last.nonzero().T
+    envs, step, slots = last.nonzero().T
     seed = history.state[last]
     pruned, contribution = step < wanted.shape[1] - 1, history.standing.contribution[last]
     counts = torch.stack(
         [torch.ones_like(pruned), seed.stage == Stage.FOSSILIZED, pruned, seed.measured, contribution], 1
     )
-    columns = (slots, seed.blueprint, seed.blend, seed.dwell, seed.seed_lr, seed.tempo, counts)
-    for slot, blueprint, blend, dwell, seed_lr, tempo, row in zip(
+    columns = (envs, slots, seed.blueprint, seed.blend, seed.dwell, seed.seed_lr, seed.tempo, counts)
+    for env, slot, blueprint, blend, dwell, seed_lr, tempo, row in zip(
         *(column.tolist() for column in columns), strict=True
     ):
-        name = catalog.names[blueprint]
-        keys = [f"blueprint|{name}|{catalog.sites[slot].name}", f"blend|{CHOICES['blend'][blend]}|"]
+        name = catalogs[env].names[blueprint]
+        keys = [f"blueprint|{name}|{catalogs[env].sites[slot].name}", f"blend|{CHOICES['blend'][blend]}|"]
         keys += [f"dwell|{dwell:g}|", f"seed_lr|{seed_lr:g}|", *([f"tempo|{tempo:g}|{name}"] if tempo else [])]
         yield from ((key, row) for key in keys)
 
@@ -40,9 +40,9 @@ def add_counts(tally: Tally, counts: Sequence[tuple[str, list[float]]]) -> None:
         tally[key] = [old + new for old, new in zip(tally.get(key, [0] * len(row)), row, strict=True)]
 
 
-def count_outcomes(history: Moment, catalog: Catalog) -> Tally:
+def count_outcomes(history: Moment, catalogs: Sequence[Catalog]) -> Tally:
     tally: Tally = {}
-    add_counts(tally, list(_lives(history, catalog)))
+    add_counts(tally, list(_lives(history, catalogs)))
     return tally
 
 

@@ -12,6 +12,8 @@ from esper.env.vector import GrowthEnv
 from esper.growth.plan import Plan
 from esper.tasks.base import Instance, Split
 
+ControllerFor = Callable[[Sequence[Instance]], Controller]  # one with settings for each of these instances
+
 
 @dataclass
 class Outcomes(Record):
@@ -26,7 +28,7 @@ class Outcomes(Record):
 
 def run_episodes(
     env: GrowthEnv,
-    controller: Controller,
+    controller: Controller | ControllerFor,
     instances: Sequence[Instance],
     split: Split,
     plans: Sequence[Plan] | None = None,
@@ -36,7 +38,8 @@ def run_episodes(
     outcomes, grown = [], []
     for start in range(0, len(instances), env.num_envs):
         batch = slice(start, start + env.num_envs)
-        episodes = play(env.start(instances[batch], plans and plans[batch]), controller, on_step)
+        acting = controller if isinstance(controller, Controller) else controller(instances[batch])
+        episodes = play(env.start(instances[batch], plans and plans[batch]), acting, on_step)
         end = episodes.standing
         quality = end.quality if split == "validation" else episodes.measure_whole(split)[1][:, 0]
         flops = episodes.host_flops + episodes.seed_flops

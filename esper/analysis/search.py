@@ -7,9 +7,9 @@ then race on common instances, which settles whatever the model misses.
 
 import logging
 import random
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import combinations, count, islice
+from itertools import combinations, compress, count, islice
 from typing import Any
 
 import torch
@@ -17,10 +17,12 @@ from torch import Tensor
 
 from esper.analysis.outcomes import run_episodes
 from esper.common.randomness import derive_seed, generator
+from esper.common.settings import read_conf
 from esper.controllers.base import Controller
 from esper.controllers.heuristic import Heuristics, Rules
 from esper.controllers.schedule import FixedSchedules, Planting
 from esper.env.vector import GrowthEnv
+from esper.growth.sites import Role
 from esper.lifecycle.actions import CHOICES
 from esper.tasks.base import Instance
 
@@ -43,20 +45,24 @@ class Space:
     identity: Callable[[Any], Hashable]  # candidates that share it count as one
 
 
-def schedule_space(env: GrowthEnv) -> Space:
-    catalog, length = env.setup.catalog, env.config.env.episode_length
-    slots, options = range(len(catalog.sites)), dict[Hashable, Sequence[Any]]()
+def _fits(env: GrowthEnv, hosts: Sequence[Instance]) -> Tensor:
+    """`[slot, blueprint]`: whether it fits any of the hosts."""
+    return torch.stack([env.setup.architectures.catalog_of(host).fits for host in hosts]).any(0)
+
+
+def schedule_space(env: GrowthEnv, hosts: Sequence[Instance]) -> Space:
+    """`hosts` are examples of those that it is for."""
+    catalog, length, fits = env.setup.catalog, env.config.env.episode_length, _fits(env, hosts)
+    slots, options, optional = range(len(catalog.sites)), dict[Hashable, Sequence[Any]](), env.setup.task.hosts_differ
     for slot in slots:
-        options[slot, "blueprint"] = [
-            None,
-            *(n for n, fits in zip(catalog.names, catalog.fits[slot], strict=True) if fits),
-        ]
+        options[slot, "blueprint"] = [None, *compress(catalog.names, fits[slot])]
         options[slot, "step"] = sorted({round(share * length) for share in (0, 0.04, 0.12, 0.24, 0.44)})
         options |= {(slot, head): values for head, values in CHOICES.items()}
 
     def decode(choices: Choices) -> list[Planting]:
         planted = [slot for slot in slots if choices[slot, "blueprint"]]
-        seeds = [Planting(slot=s, **{h: choices[s, h] for h in ("blueprint", "step", *CHOICES)}) for s in planted]
+        heads = ("blueprint", "step", *CHOICES)
+        seeds = [Planting(slot=s, optional=optional, **{head: choices[s, head] for head in heads}) for s in planted]
         return sorted(seeds, key=lambda seed: seed.step)[:3]
 
     def features(seeds: list[Planting]) -> Features:
@@ -77,9 +83,9 @@ def schedule_space(env: GrowthEnv) -> Space:
     return Space(options, decode, FixedSchedules, features, identity)
 
 
-def heuristic_space(env: GrowthEnv) -> Space:
-    catalog = env.setup.catalog
-    fitting = [name for name, fits in zip(catalog.names, catalog.fits.any(0), strict=True) if fits]
+def heuristic_space(env: GrowthEnv, hosts: Sequence[Instance]) -> Space:
+    fitting = list(compress(env.setup.catalog.names, _fits(env, hosts).any(0)))
+    roles = sorted({site.role for site in env.setup.sites} - {Role.FEATURES})
     rules: dict[Any, Sequence[Any]] = {
         "start_step": (0, 1, 3, 5),
         "patience": (0, 1, 2, 3),
@@ -88,6 +94,9 @@ def heuristic_space(env: GrowthEnv) -> Space:
         "hold": (0, 2, 6),
         "last_steps": (4, 8, 14),
         "first_slot": (0, 0.5, 1),
+        "at_once": [each for size in range(len(roles) + 1) for each in combinations(roles, size)],
+        "min_train_loss": (0, 0.05, 0.15, 0.3, 0.5),
+        "max_gap": (None, 0.2, 0.1, 0.03),
         **CHOICES,
     }
     turns = range(3)
@@ -96,7 +105,7 @@ def heuristic_space(env: GrowthEnv) -> Space:
         return Rules(blueprints=[choices[turn] for turn in turns], **{name: choices[name] for name in rules})
 
     def features(rule: Rules) -> Features:
-        found: Features = {(name, getattr(rule, name)): 0.7 for name in rules}
+        found: Features = {(name, str(getattr(rule, name))): 0.7 for name in rules}
         for turn, blueprint in enumerate(rule.blueprints):
             found |= {blueprint: 2, (turn, blueprint): 1.5, (turn, blueprint, rule.first_slot): 1}
             found[blueprint, rule.blend] = 0.6
@@ -108,11 +117,33 @@ def heuristic_space(env: GrowthEnv) -> Space:
     return Space(rules | dict.fromkeys(turns, fitting), decode, Heuristics, features, identity)
 
 
+def plateau_space(env: GrowthEnv, hosts: Sequence[Instance]) -> Space:
+    """Only what counts as a plateau is tuned. The rest is what makes it the usual rule."""
+    usual = {name: value for name, value in read_conf("controller/plateau").items() if name != "_target_"}
+
+    def identity(rule: Rules) -> Hashable:
+        return rule.min_gain, rule.patience
+
+    return Space(
+        {"min_gain": (0.1, 0.25, 0.5, 1, 2, 4, 8), "patience": (1, 2, 3)},
+        lambda choices: Rules.model_validate(usual | choices),
+        Heuristics,
+        lambda rule: {("min_gain", rule.min_gain): 1.5, ("patience", rule.patience): 1, identity(rule): 0.5},
+        identity,
+    )
+
+
+SPACES = {"fixed": schedule_space, "heuristic": heuristic_space, "plateau": plateau_space}
+
+
+def training_instances(env: GrowthEnv) -> Iterator[Instance]:
+    return (env.instances("train", [index])[0] for index in count())
+
+
 class Search:
-    def __init__(self, env: GrowthEnv, space: Space) -> None:
-        self.env, self.space = env, space
+    def __init__(self, env: GrowthEnv, space: Space, fresh: Iterator[Instance]) -> None:
+        self.env, self.space, self._fresh = env, space, fresh
         self.spent = 0
-        self._fresh = count()
         self._random = random.Random(derive_seed(env.config.seed, "search"))
         self._generator = generator(env.config.seed)
         self._population = [{k: self._random.choice(v) for k, v in space.options.items()} for _ in range(3000)]
@@ -143,7 +174,7 @@ class Search:
         for _ in range(rounds):
             mutants = []
             for parent in self._random.choices(best, k=1500):
-                changed = self._random.sample(list(parent), self._random.choice((1, 2, 4)))
+                changed = self._random.sample(list(parent), min(self._random.choice((1, 2, 4)), len(parent)))
                 mutants.append(parent | {name: self._random.choice(self.space.options[name]) for name in changed})
             self._pool = best + mutants
             best = [self._pool[index] for index in (self._encode(self._pool) @ effects.T).argmax(0)]
@@ -154,7 +185,7 @@ class Search:
         return run_episodes(self.env, self.space.controller(candidates), instances, "validation")[0].score.double()
 
     def _instances(self, number: int) -> list[Instance]:
-        return self.env.instances("train", list(islice(self._fresh, number)))
+        return list(islice(self._fresh, number))
 
     def _explore(self, episodes: float) -> None:
         size = min(GROUP, self.env.num_envs)

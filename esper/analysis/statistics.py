@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
 from torch import Tensor
+
+_RESAMPLES = 4999
 
 
 class Lead(NamedTuple):
@@ -17,20 +18,22 @@ class Lead(NamedTuple):
 
 
 def paired_lead(differences: Tensor) -> Lead:
-    """The mean of `[instance]` or `[policy seed, instance]` differences, with a 95 % bootstrap interval.
+    """The mean of `[unit]` or `[policy seed, unit]` differences, with a 95 % bootstrap interval.
 
-    Policy seeds and instances are both resampled, each on its own, since every seed meets every instance.
+    A unit is an instance or a data set. Policy seeds and units are both resampled, each on its own, since they cross.
+    A NaN is a pair that does not count, and each unit weighs the same however many of its pairs do.
     """
     table = np.atleast_2d(differences.double().numpy())
-    axes = [np.arange(size) for size in table.shape if size > 1]
-    if not axes:
-        return Lead(*[table.item()] * 3)
-    interval = stats.bootstrap(
-        axes,
-        lambda *picks: table.squeeze()[np.ix_(*picks)].mean(),
-        vectorized=False,
-        n_resamples=4999,
-        method="percentile",
-        rng=np.random.default_rng(0),
-    ).confidence_interval
-    return Lead(float(table.mean()), float(interval.low), float(interval.high))
+    draw, (seeds, units) = np.random.default_rng(0), table.shape
+    times_drawn = [draw.multinomial(size, np.full(size, 1 / size), _RESAMPLES) for size in (seeds, units)]
+    low, high = np.nanpercentile(_mean(table, *times_drawn), [2.5, 97.5])
+    return Lead(_mean(table, np.ones((1, seeds)), np.ones((1, units))).item(), float(low), float(high))
+
+
+def _mean(table: np.ndarray, of_seeds: np.ndarray, of_units: np.ndarray) -> np.ndarray:
+    """One for each row of weights."""
+    pairs = of_seeds @ ~np.isnan(table)
+    of_units = of_units * (pairs > 0)
+    with np.errstate(invalid="ignore"):
+        means: np.ndarray = (of_units * (of_seeds @ np.nan_to_num(table)) / pairs.clip(min=1)).sum(1) / of_units.sum(1)
+    return means

@@ -29,7 +29,7 @@ def summarize(env: GrowthEnv, controller: Controller, count: int) -> dict[str, A
     return {
         "format": FORMAT,
         "instances": count,
-        "metric": env.setup.task.objective.quality_name,
+        "metric": env.setup.task.quality_name,
         "validation_gain": (ours.validation_score - theirs["none"].validation_score).mean().item(),
         "test": {
             key: {

@@ -44,17 +44,15 @@ class RunFiles(Callback):
             self._write_diagnostics(module)
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, rollout: Rollout, batch_idx: int) -> None:
-        catalog, history, twin = (
-            trainer.datamodule.env.setup.catalog,
-            rollout.history.to("cpu"),
-            rollout.twin.to("cpu"),
-        )
-        tallies: list[Any] = [count_outcomes(history, catalog)] * trainer.world_size
+        env, history, twin = trainer.datamodule.env, rollout.history.to("cpu"), rollout.twin.to("cpu")
+        size = env.config.env.group_size
+        catalogs = [catalog for catalog in env.episodes.catalogs[:: size + 1] for _ in range(size)]  # less the twins
+        tallies: list[Any] = [count_outcomes(history, catalogs)] * trainer.world_size
         if trainer.world_size > 1:
             torch.distributed.all_gather_object(tallies, tallies[0])
         add_counts(self._tally, [item for tally in tallies for item in tally.items()])
         typical = (history.standing.score - twin.standing.score)[:, -1].median(0).indices
-        self._timeline = timeline(history[typical], twin[typical], catalog)
+        self._timeline = timeline(history[typical], twin[typical], catalogs[typical])
         self.returns = rollout.raw_reward.total.sum(1).tolist()
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:

@@ -96,9 +96,10 @@ def _diagnostics(row: Row) -> Table:
 
 
 def _slots(episodes: Episodes) -> Table:
+    by_slot = zip(*(catalog.sites for catalog in episodes.catalogs), strict=True)
     table = Table(
         f"step {episodes.steps}",
-        *(escape(site.name) for site in episodes.setup.sites),
+        *(escape(" or ".join(sorted({site.name for site in sites}))) for sites in by_slot),
         box=None,
         expand=True,
         padding=(0, 1, 0, 0),

@@ -77,7 +77,7 @@ def grow_one(env: GrowthEnv, controller: Controller, progress: bool) -> Result:
             for seed, gain, cost in zip(plan, contributions.tolist(), costs.tolist(), strict=True)
         ],
         sites=env.setup.sites,
-        metric=task.objective.quality_name,
+        metric=task.quality_name,
         quality_before=quality_before[0, 0].item(),
         quality=episodes.now.quality[0].item(),
         loss_before=entry.loss[0, 0].item(),

@@ -53,9 +53,7 @@ class SeedDesign:
         self.name, self.layout = catalog.names[blueprint], Layout(self._seed)
         self.is_widening = catalog.sites[slot].role is Role.WIDTH
         self._fragments: dict[tuple[object, ...], Fragment] = {}
-
-    def learned(self, is_blended: bool) -> frozenset[int]:
-        return _learned(self.layout, only_outputs=self.is_widening and not is_blended)
+        self.learned = {True: _learned(self.layout), False: _learned(self.layout, self.is_widening)}  # by `is_blended`
 
     def branch(self, trains: bool, joint: Joint) -> Fragment:
         source = joint.source
@@ -112,7 +110,7 @@ class Design:
         for slot, each in enumerate(held):
             if each is not None:
                 seed = self.seed(slot, each.blueprint, each.blend)
-                parts[slot] = part = Part(partial(seed.branch, trains), each.is_blended, seed.learned(each.is_blended))
+                parts[slot] = part = Part(partial(seed.branch, trains), each.is_blended, seed.learned[each.is_blended])
                 owners[1 + slot] = seed.layout, part.learned
         program = link(
             fragment, owners[0][1], parts, self.catalog.sites if trains else None, LEAK[self.rules.isolation]
@@ -124,7 +122,7 @@ class Design:
         if not program.couples_examples:
             # One tile stays in the cache. Several share the cost of summing each weight's gradient over the lanes.
             has_few_rows = sum(layout.size for layout, _ in owners.values()) > 2 * rows
-            tiles = min(tiles, _MAX_TILES) if trains and has_few_rows else 1
+            tiles = (min(tiles, _MAX_TILES) if trains else _MAX_TILES) if has_few_rows else 1
         scratch_rows = 1 + tiles + 2 * tiles * rows + rows // (4 * LANES) + 1  # as `kernels.step` lays it out
         sensors, scratch_rows = (
             self._sensors(batch_size, scratch_rows) if trains else (np.zeros(0, SENSOR), scratch_rows)

@@ -96,7 +96,9 @@ class _Linker:
             change = self.add(fragment, owner, seed.learned, source if seed.is_blended else self._shield(joint, source))
             self._tap(joint, Tapped.CHANGE, fragment.output, change)
             kind, whole = Kind.BLEND if seed.is_blended else Kind.RELEASE, joint.features
-            op = Op(kind, joint.grown, None, whole.table_for(whole), None, fragment.output.table_for(whole))
+            if (op := joint.ops.get((kind, fragment.output))) is None:
+                op = Op(kind, joint.grown, None, whole.table_for(whole), None, fragment.output.table_for(whole))
+                joint.ops[kind, fragment.output] = op
             if seed.is_blended:
                 grown = self.allocate(joint.grown, Wanted.ALWAYS)
                 self.probes[owner] = len(self.records) if self.probes[owner] == ABSENT else self.probes[owner]
@@ -116,8 +118,10 @@ class _Linker:
 
     def _tap(self, joint: Joint, tapped: Tapped, value: Value, place: Place) -> None:
         if self.sites is not None and joint.branch in (None, self.sites[joint.slot].watched_pair):
-            table = _by_channel(value.index, self.sites[joint.slot])
-            self._emit(Op(Kind.TAP, value.buffer, None, table, variant=tapped), 1 + joint.slot, place, Place(), place)
+            if (key := (Kind.TAP, tapped, value)) not in joint.ops:
+                table = _by_channel(value.index, self.sites[joint.slot])
+                joint.ops[key] = Op(Kind.TAP, value.buffer, None, table, variant=tapped)
+            self._emit(joint.ops[key], 1 + joint.slot, place, Place(), place)
 
 
 def _by_channel(index: Index, site: Site) -> Index:

@@ -102,6 +102,7 @@ class Joint:
     features: Value
     source: Value
     grown: Buffer  # laid out like the features
+    ops: dict[object, Op] = field(default_factory=dict, init=False)  # made by the linker, for any program to share
 
 
 @dataclass(eq=False)

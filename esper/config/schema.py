@@ -23,6 +23,7 @@ class DataConfig(Section):
     dataset: Target
     channels: Literal["first", "last", "none"] | None
     labels: Literal["classes", "quantity"] | None
+    fold: Literal[0, 1, 2] | None
 
 
 class TaskConfig(Section):
@@ -35,6 +36,12 @@ class TaskConfig(Section):
     seed_lr: PositiveFloat
     schedule: Literal["constant", "cosine"]
     warmup: Annotated[float, Field(ge=0, lt=1)]
+
+    @model_validator(mode="after")
+    def _has_folds(self) -> Self:
+        if self.data.fold is not None and self.name != "suite":
+            raise ValueError(f"only task=suite has folds, so task.data.fold means nothing for {self.name}")
+        return self
 
 
 class SlotsConfig(Section):
@@ -171,21 +178,33 @@ class RunConfig(GrowthConfig):
 class ApplyConfig(RunConfig):
     checkpoint: Path | None
 
+    @model_validator(mode="after")
+    def _one_model(self) -> Self:
+        if self.task.name == "suite":
+            raise ValueError("esper.apply grows one model, and task=suite has many; use esper.run or esper.evaluate")
+        return self
+
 
 class TuneConfig(RunConfig):
     episodes: Annotated[int, Field(ge=64)]
-    control: Literal["fixed", "heuristic"]
+    control: Literal["fixed", "heuristic", "plateau"]
 
 
-ControlName = Literal["none", "random", "plateau", "heuristic", "fixed", "largest", "static", "search"]
+ControlName = Literal[
+    "none", "random", "plateau", "heuristic", "fixed", "largest", "static", "search", "wider", "matched", "width_sweep"
+]
 
 
 class EvaluateConfig(RunConfig):
     checkpoint: Path | Annotated[list[Path], Field(min_length=1)] | None
     instances: Annotated[int, Field(ge=2)]
     pool: Literal["held_out", "validation"]
-    controls: list[ControlName]
+    controls: list[ControlName] | None
     tuned_dir: Path | None
+
+    def without_fold(self, fold: int | None) -> Self:
+        task = self.task.model_copy(update={"data": self.task.data.model_copy(update={"fold": fold})})
+        return self.model_copy(update={"task": task})
 
 
 class LeversConfig(RunConfig):

@@ -1,10 +1,11 @@
 """The heuristic: grow on a plateau, and keep what pays its rent."""
 
+import math
 from collections.abc import Sequence
 from typing import Annotated
 
 import torch
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from esper.controllers.base import Options, first_legal
@@ -23,6 +24,9 @@ class Rules(Options):
     last_steps: NonNegativeInt  # nothing germinates this close to the end, though the first 40 % are always open
     first_slot: Annotated[float, Field(ge=0, le=1)]  # 0 is the earliest, 1 the latest; it rotates backwards
     at_once: list[Role] = []  # noqa: RUF012  # slots of these roles get their first seed without waiting
+    # Both are shares of the validation loss before training. They shut out growth from step 1 on, even `at_once`.
+    min_train_loss: NonNegativeFloat = 0  # below it, the host already fits its training data
+    max_gap: float | None = None  # the validation loss less the training loss; above it, the host overfits
     blueprints: list[str]  # the rotation; any others on offer follow these
 
 
@@ -41,6 +45,8 @@ class Heuristics:
             name: torch.tensor([getattr(rule, name) for rule in self._each])[:, None]
             for name in ("start_step", "patience", "min_gain", "max_live", "hold", "last_steps", "first_slot")
         }
+        gates = [(r.min_train_loss or -math.inf, math.inf if r.max_gap is None else r.max_gap) for r in self._each]
+        self._min_train_loss, self._max_gap = torch.tensor(gates).T * observation.losses[:, 0].abs().clamp(min=1e-12)
         self._options = dict(
             zip(CHOICES, torch.tensor([rule.indices() for rule in self._each]).T[..., None], strict=True)
         )
@@ -52,7 +58,8 @@ class Heuristics:
         longest = max(map(len, rotations))
         self._rotation = torch.tensor([rotation + rotation[-1:] * (longest - len(rotation)) for rotation in rotations])
         self._next = torch.zeros(observation.envs, 1, 1, dtype=torch.long)
-        self._at_once = torch.tensor([[site.role in rule.at_once for site in observation.sites] for rule in self._each])
+        hosts = zip(self._each, observation.sites_by_env, strict=True)
+        self._at_once = torch.tensor([[site.role in rule.at_once for site in sites] for rule, sites in hosts])
         self._tries = torch.zeros(observation.envs, slots)
 
     def act(self, observation: Observation) -> Tensor:
@@ -65,6 +72,9 @@ class Heuristics:
         )
 
         grow = grow | (self._at_once & (self._tries == 0))
+        if observation.step:
+            gap = observation.losses[:, -1] - observation.train_loss
+            grow &= ~((observation.train_loss < self._min_train_loss) | (gap > self._max_gap))[:, None]
 
         # The slot that has been tried least, and the next blueprint in the rotation that fits it.
         turn = ((rule["first_slot"] * (slots - 1)).round() - torch.arange(slots)) % slots

@@ -1,6 +1,7 @@
 """A fixed schedule: what to grow, where and when, whatever the host does."""
 
 from collections.abc import Sequence
+from itertools import compress, cycle
 
 import torch
 from pydantic import NonNegativeInt, validate_call
@@ -20,6 +21,7 @@ class Planting(Options):
     slot: int  # a negative one counts from the last
     blueprint: str | tuple[str, ...]  # of several, the first that fits
     hold: NonNegativeInt = 0  # steps in HOLDING before it is fossilized
+    optional: bool = False  # whether a host that it does not fit goes without, instead of being refused
 
 
 class FixedSchedules:
@@ -29,15 +31,16 @@ class FixedSchedules:
         self.schedules = schedules
 
     def reset(self, observation: Observation) -> None:
-        slots = len(observation.sites)
+        slots, fits = len(observation.sites), (observation.costs > 0).tolist()
         never = [observation.steps, *[0] * (2 + len(CHOICES))]
-        table = [[never] * slots for _ in self.schedules[: observation.envs]]
-        for row, schedule in zip(table, self.schedules, strict=False):
-            for seed in schedule:
-                if not -slots <= seed.slot < slots or row[seed.slot] is not never:
+        table = [[never] * slots for _ in range(observation.envs)]
+        for env, (row, schedule) in enumerate(zip(table, cycle(self.schedules))):
+            for number, seed in enumerate(schedule):
+                if not -slots <= seed.slot < slots or any((seed.slot - s.slot) % slots == 0 for s in schedule[:number]):
                     raise EsperError(f"The schedule names slot {seed.slot} twice, or beyond the host's {slots}.")
-                row[seed.slot] = [seed.step, seed.hold, _first_fit(seed, observation), *seed.indices()]
-        self._table = torch.tensor(table)[torch.arange(observation.envs) % len(table)]
+                if (blueprint := _first_fit(seed, observation, env, fits[env][seed.slot])) is not None:
+                    row[seed.slot] = [seed.step, seed.hold, blueprint, *seed.indices()]
+        self._table = torch.tensor(table)
 
     def act(self, observation: Observation) -> Tensor:
         step, hold, options = self._table[..., 0], self._table[..., 1], self._table[..., 2:]
@@ -51,16 +54,17 @@ class FixedSchedules:
         return first_legal(observation, wishes, **dict(zip(OPTION_HEADS, options.unbind(-1), strict=True)))
 
 
-def _first_fit(seed: Planting, observation: Observation) -> int:
+def _first_fit(seed: Planting, observation: Observation, env: int, fits: list[bool]) -> int | None:
     wanted = [seed.blueprint] if isinstance(seed.blueprint, str) else seed.blueprint
-    fitting = [
-        name for name, fits in zip(observation.blueprints, observation.fits[seed.slot].tolist(), strict=True) if fits
-    ]
+    fitting = list(compress(observation.blueprints, fits))
     for name in wanted:
         if find_blueprint(name).name in fitting:
             return observation.blueprints.index(name)
+    if seed.optional:
+        return None
+    site = observation.sites_by_env[env][seed.slot]
     raise EsperError(
-        f"The fixed schedule plants {' or '.join(wanted)} at {observation.sites[seed.slot].name!r}, where the "
+        f"The fixed schedule plants {' or '.join(wanted)} at {site.name!r}, where the "
         f"blueprints on offer that fit the site and the budget are: {', '.join(fitting) or 'none'}."
     )
 

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from esper.common.errors import EsperError
 from esper.common.records import Record
+from esper.common.threads import one_thread
 from esper.engines.base import Engine
 from esper.growth.reports import Report, Seeds, Validation
 from esper.tasks.base import Instance, Split
@@ -114,12 +115,8 @@ class WorkerPool:
         for pipe, share in zip(pipes, self._shares[1:], strict=True):
             with suppress(ConnectionError):  # a dead worker is reported when its reply is missed
                 _send(pipe, (method, share_of(share)))
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)
-        try:
+        with one_thread():
             ours = getattr(self._local, method)(*share_of(self._shares[0]))
-        finally:
-            torch.set_num_threads(threads)
         return [ours, *self._replies(pipes)]
 
     def _replies(self, pipes: Sequence[Connection]) -> list[Any]:

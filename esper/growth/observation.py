@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
 
+import torch
 from torch import Tensor
 
 from esper.growth.course import Course
@@ -19,7 +20,7 @@ class Observation:
 
     step: int  # steps finished
     steps: int  # steps in all
-    sites: tuple[Site, ...]  # one for each slot
+    sites: tuple[Site, ...]  # one for each slot; where the hosts differ, this and `fits` are the first one's
     blueprints: tuple[str, ...]  # those on offer; the blueprint head indexes them
     fits: Tensor  # [slot, blueprint]: whether it suits the site and, on its own, the budget
     state: SlotState
@@ -35,6 +36,15 @@ class Observation:
     @property
     def envs(self) -> int:
         return len(self.losses)
+
+    @property
+    def sites_by_env(self) -> list[tuple[Site, ...]]:
+        return [tuple(catalog.sites) for catalog in self._course.catalogs]
+
+    @cached_property
+    def costs(self) -> Tensor:
+        """`[env, slot, blueprint]`: the parameters that each would add, or 0 where it does not fit."""
+        return torch.stack([catalog.parameters * catalog.fits for catalog in self._course.catalogs])
 
     @cached_property
     def features(self) -> Features:

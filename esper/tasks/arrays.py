@@ -91,9 +91,10 @@ class ArrayTask(IndexedTask):
             return pooled_cnn(self.channels, len(self.columns), rank=len(self.positions))
         return mlp(self.channels, len(self.columns))
 
-    def site_names(self) -> list[str]:
+    def site_names(self, instance: Instance) -> list[str]:
         inside = "act" if self.positions else "linear"
-        return super().site_names() or ["block2", "block1", "block3", f"block2.{inside}", f"block3.{inside}"]
+        usual = ["block2", "block1", "block3", f"block2.{inside}", f"block3.{inside}"]
+        return super().site_names(instance) or usual
 
     def package(self, model: nn.Module) -> nn.Module:
         return Packaged(self.prepare, model, self.columns.to(self.device)).eval()

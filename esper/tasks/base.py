@@ -107,6 +107,26 @@ class Task(ABC):
         """Whether the instance is of a type that nothing is trained or tuned on."""
         return False
 
+    def fold_of(self, instance: Instance) -> int | None:
+        """The `task.data.fold` under which nothing is trained or tuned on its data."""
+        return None
+
+    def data_set_of(self, instance: Instance) -> str | None:
+        """For a task of several data sets. Scores then average over those, and intervals resample them."""
+        return None
+
+    def kind_of(self, instance: Instance) -> str:
+        """Controls are tuned apart for each kind of host."""
+        return ""
+
+    def resized(self, instance: Instance, parameters: float) -> Instance | None:
+        """The same, with its host built at the width that has about so many parameters. None if it has only one."""
+        return None
+
+    @property
+    def quality_name(self) -> str:
+        return self.objective.quality_name
+
     def build_host(self, instance: Instance) -> nn.Module:
         with seeded(instance.seed, "host"):
             return self.new_host(instance).to(self.device)
@@ -121,14 +141,14 @@ class Task(ABC):
     def example_batch(self, instance: Instance | None = None) -> Batch:
         return next(iter(self.eval_batches(instance or self.architectures()[0], "monitor")))
 
-    def site_names(self) -> list[str] | None:
+    def site_names(self, instance: Instance) -> list[str] | None:
         """Where the slots go, best first. None has them found."""
         return self.config.task.sites
 
     def find_sites(self, instance: Instance | None = None) -> list[Site]:
         instance = instance or self.architectures()[0]
         host, batch = self.build_host(instance), self.example_batch(instance)
-        slots, ranked = self.config.slots, self.site_names()
+        slots, ranked = self.config.slots, self.site_names(instance)
         names = slots.names or (ranked and ranked[: slots.count])
         with seeded("trace", device=self.device):
             trace = Trace(host, lambda model: self.objective_of(instance)(model, batch))

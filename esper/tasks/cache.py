@@ -12,8 +12,12 @@ from esper.common.errors import EsperError
 from esper.common.files import write_atomically
 
 
+def cache_path(name: str) -> Path:
+    return user_cache_path("esper") / name
+
+
 def cached(name: str, make: Callable[[], bytes]) -> Path:
-    path = user_cache_path("esper") / name
+    path = cache_path(name)
     if not path.exists():
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

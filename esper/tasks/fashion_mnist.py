@@ -30,7 +30,13 @@ _UNPACKING_ERRORS = (OSError, EOFError, zlib.error)
 
 
 def load(config: GrowthConfig) -> ArrayTask:
-    folder = config.task.data.path or (DEBIAN_FOLDER if DEBIAN_FOLDER.is_dir() else None)
+    train, test = read(config.task.data.path)
+    return benchmark_task(config, train, test, channel_axis=None)
+
+
+def read(folder: Path | None) -> list[Arrays]:
+    """The training images, and the test ones."""
+    folder = folder or (DEBIAN_FOLDER if DEBIAN_FOLDER.is_dir() else None)
     paths = [_locate(folder, name) if folder else _download(name) for name in SHA256]
     parts = []
     for image_path, label_path in (paths[:2], paths[2:]):
@@ -38,7 +44,7 @@ def load(config: GrowthConfig) -> ArrayTask:
         if len(images) != len(labels):
             raise EsperError(f"{image_path} has {len(images)} images, but {label_path} has {len(labels)} labels.")
         parts.append(Arrays(images, labels.long()))
-    return benchmark_task(config, parts[0], parts[1], channel_axis=None)
+    return parts
 
 
 def _locate(folder: Path, name: str) -> Path:

@@ -76,7 +76,7 @@ class Mnist1d(IndexedTask):
         variant = VARIANTS[instance.variant]
         key = (variant.data, instance.draw)
         if key not in self._data:
-            path = cached(f"mnist1d/v1-{variant.data}-{instance.draw}.safetensors", lambda: _generate(*key))
+            path = cached(f"mnist1d/v1-{variant.data}-{instance.draw}.safetensors", lambda: generate(*key))
             try:
                 self._data[key] = Arrays(**safetensors.torch.load_file(path, str(self.device)))
             except safetensors.SafetensorError:
@@ -103,7 +103,7 @@ class Mnist1dVectors(Mnist1d):
         return Splits(*(Arrays(part.inputs[:, 0], part.targets) for part in vars(super().splits(instance)).values()))
 
 
-def _generate(data: str, draw: int) -> bytes:
+def generate(data: str, draw: int) -> bytes:
     # Imported here because it pulls in matplotlib. Its `get_dataset` downloads a pickle: never call that.
     from mnist1d.data import get_dataset_args, make_dataset
 

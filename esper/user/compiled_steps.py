@@ -6,6 +6,7 @@ step, so rollbacks and checkpoints need not know, and any step may run in torch 
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,11 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from esper.common.errors import EsperError
+from esper.common.threads import one_thread
 from esper.compiled.checking import check_host, check_size, lower_every_seed
 from esper.compiled.design import Design, Held
 from esper.compiled.format import ADAM
-from esper.compiled.host import CompiledHost, Examples, Readings, run_jobs
+from esper.compiled.host import CompiledHost, Examples, Job, Readings, run_jobs
 from esper.compiled.ops import Unsupported
 from esper.compiled.weights import Weights, adam_settings, check_optimizer, scheduled, seed_group
 from esper.growth.catalog import count_flops
@@ -78,6 +80,7 @@ class CompiledSteps:
             lower_every_seed(self._design)
         check_host(self._design, model, recipe.example)
         self._monitored = self._read_monitored()
+        self._second_core = ThreadPoolExecutor(1, "esper-grow") if torch.get_num_threads() > 1 else None
 
     def _read_monitored(self) -> Examples | None:
         """A metric needs the outputs as tensors, so then validation stays in torch. So it does on a stream."""
@@ -103,9 +106,15 @@ class CompiledSteps:
         return True
 
     def train(
-        self, feed: TrainingFeed, step: int, advance: Callable[[], None] | None, core: GrowerCore, schedule: Schedule
+        self,
+        feed: TrainingFeed,
+        step: int,
+        advance: Callable[[], None] | None,
+        meanwhile: Callable[[], None] | None,
+        core: GrowerCore,
+        schedule: Schedule,
     ) -> Tensor:
-        """Returns each minibatch's loss. `advance` steps the scheduler."""
+        """Returns each minibatch's loss. `advance` steps the scheduler, and `meanwhile` is other work to be done."""
         rows, host, (optimizer,) = feed.rows(step), self._mirror(core, with_moments=True), core.optimizers
         minibatches = sum(map(len, rows))
         groups, factors = [], []
@@ -117,10 +126,11 @@ class CompiledSteps:
         settings = [np.array(groups, ADAM), scheduled([seed_group(core.settings.seed_lr)], factors)]
         settings = [each.repeat(minibatches // len(each), 0) for each in settings]
         readings, first = Readings(1, len(core.slots), minibatches, senses=False), 0
-        for chunk in self._chunks(rows):
-            examples = Examples.of(feed.take(chunk.flatten()), len(chunk))
-            run_jobs([host.training_job(examples, settings, readings, 0, first)])
-            first += len(chunk)
+        with one_thread():  # or torch's idle threads would spin on the core that the kernels want
+            for chunk in self._chunks(rows):
+                examples = Examples.of(feed.take(chunk.flatten()), len(chunk))
+                self._run(host.training_job(examples, settings, readings, 0, first), None if first else meanwhile)
+                first += len(chunk)
         host.write(0, core.host, optimizer)
         for owner, slot in enumerate(core.slots, 1):
             if slot.seed is not None:
@@ -137,6 +147,18 @@ class CompiledSteps:
         run_jobs([self._mirror(core).validation_job(self._monitored, [slot in probed for slot in slots], readings, 0)])
         columns = readings.totals[0, [0, *(1 + slot for slot in probed)]].tolist()
         return [Figures(loss / count, 100 * hits / count if by_accuracy else None) for loss, hits, count in columns]
+
+    def _run(self, job: Job, other_work: Callable[[], None] | None) -> None:
+        """The kernels need no GIL, so they can go to a second core. Python stays here, with the global RNGs."""
+        running = self._second_core.submit(run_jobs, [job]) if other_work and self._second_core else None
+        try:
+            if other_work:
+                other_work()
+        finally:
+            if running:
+                running.result()
+        if not running:
+            run_jobs([job])
 
     def _chunks(self, rows: list[Tensor]) -> Iterator[Tensor]:
         for batches in rows:

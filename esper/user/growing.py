@@ -19,6 +19,7 @@ from esper.user.plain_loop import PlainLoop
 from esper.user.recipe import Recipe
 from esper.user.result import Result
 
+_SMALL_MODEL_BATCH = 512
 _OF_THE_TWIN = {"ungrown": "quality", "ungrown_loss": "loss", "ungrown_train_loss": "train_loss"}
 
 
@@ -31,13 +32,17 @@ class Loop(Protocol):
 
 
 class Growing:
-    """Until its first blend the grown run is its own twin. There it waits, while a copy trains to the end unseeded."""
+    """Until its first blend the grown run is its own twin. From there a copy trains on unseeded.
+
+    On the compiled engine the two go side by side, on a core each. Otherwise the grown run waits for the twin to end.
+    """
 
     def __init__(self, recipe: Recipe, out: OutFolder | None, show: Callable[[str, Row], None]) -> None:
         self._recipe, self._out, self._show = recipe, out, show
         self._loop = self._new_loop(is_twin=False)
         self._twin: State | None = None  # once it has finished, its best candidate and its rows
         self._twin_under_way: State | None = None
+        self._twin_beside: PlainLoop | None = None
         self._reported = 0
 
     @property
@@ -49,7 +54,11 @@ class Growing:
             self._twin, self._twin_under_way = resumed["twin"], resumed["twin_under_way"]
             self._reported = len(resumed["grown"]["grower"]["records"]) - 1
         self._resumed, self._first = resumed is not None, True
-        self._loop.run(resumed and resumed["grown"], self._between_steps)
+        try:
+            self._loop.run(resumed and resumed["grown"], self._between_steps)
+        finally:
+            if self._twin_beside:
+                self._end_twin(self._twin_beside)
 
     def _new_loop(self, is_twin: bool) -> Loop:
         if not self._recipe.uses_lightning:
@@ -62,6 +71,8 @@ class Growing:
         grower, options = self._loop.grower, self._recipe.options
         if self._first and self._resumed and self._out and not self._recipe.uses_lightning:
             self._out.check_entry(grower.attached_at, grower.rows[0])
+        if self._twin_under_way and not self._twin_beside:  # it was resumed
+            self._train_twin()
         if self._out and not (self._first and self._resumed):
             self._save()
             if grower.course.steps <= 1:  # by then the optimizer has its state
@@ -74,7 +85,7 @@ class Growing:
                 options.on_step(row)
         if not grower.course.done:
             grower.decide()
-            if options.compare and self._twin is None and grower.course.state.blended.any():
+            if options.compare and not (self._twin or self._twin_beside) and grower.course.state.blended.any():
                 self._train_twin()
 
     def _train_twin(self) -> None:
@@ -83,6 +94,10 @@ class Growing:
             start = self._loop.state()
             start["grower"] = without_seeds(start["grower"])
         first = len(start["grower"]["records"]) - 1
+        if isinstance(twin, PlainLoop) and twin.compiled:
+            twin.begin(start)
+            self._twin_beside, cast(PlainLoop, self._loop).meanwhile = twin, self._step_twin
+            return
 
         def between_steps() -> None:
             if twin.grower.course.steps > first:
@@ -95,17 +110,33 @@ class Growing:
             twin.run(start, between_steps)
         finally:  # after a Ctrl-C too, as the best model so far may be the twin's
             if hasattr(twin, "grower") and len(twin.grower.rows) > first:
-                rows = [{key: row[key] for key in _OF_THE_TWIN.values()} for row in twin.grower.rows]
-                self._twin, self._twin_under_way = {"best": twin.grower.best, "rows": json.dumps(rows)}, None
+                self._end_twin(twin)
+
+    def _step_twin(self) -> None:
+        if twin := self._twin_beside:
+            if not twin.grower.course.done:
+                twin.take_step()
+            if twin.grower.course.done:
+                self._end_twin(twin)
+
+    def _end_twin(self, twin: Loop) -> None:
+        rows = [{key: row[key] for key in _OF_THE_TWIN.values()} for row in twin.grower.rows]
+        self._twin, self._twin_under_way = {"best": twin.grower.best, "rows": json.dumps(rows)}, None
+        if self._twin_beside:
+            self._twin_beside.feed.close()
+            self._twin_beside = None
 
     def _save(self) -> None:
         assert self._out is not None
+        if self._twin_beside:
+            self._twin_under_way = self._twin_beside.state()
         self._out.write({"grown": self._loop.state(), "twin": self._twin, "twin_under_way": self._twin_under_way})
 
     def _with_twin(self, row: Row) -> Row:
         if not self._recipe.options.compare:
             return dict(row)
-        twins = self._twin_rows[row["step"]] if self._twin else row
+        rows = self._twin_beside.grower.rows if self._twin_beside else self._twin and self._twin_rows
+        twins = rows[row["step"]] if rows else row
         return row | {ours: twins[theirs] for ours, theirs in _OF_THE_TWIN.items()}
 
     @cached_property
@@ -119,6 +150,8 @@ class Growing:
         recipe, grower = self._recipe, self._loop.grower
         validator, same_data = copy.copy(grower.validator), recipe.monitor.is_whole
         validator.batches = recipe.val
+        if grower.gauge.shortcut:  # the model is small and treats its examples apart, so large batches change nothing
+            validator.batches = replace(recipe.val, batch_size=max(recipe.val.batch_size, _SMALL_MODEL_BATCH))
         delivery = grower.detach(validator)
         weights = read_weights(recipe.template, recipe.constant)
         entry = Candidate(step=0, score=0, loss=grower.rows[0]["loss"], weights=weights, plan=[], seeds=[])

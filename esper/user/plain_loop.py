@@ -21,39 +21,46 @@ class PlainLoop:
 
     def __init__(self, recipe: Recipe, twin_of: "PlainLoop | None" = None) -> None:
         self.recipe, self.is_twin = recipe, twin_of is not None
-        self._compiled: CompiledSteps | None = twin_of._compiled if twin_of else None
+        self.compiled: CompiledSteps | None = twin_of.compiled if twin_of else None
+        self.meanwhile: Callable[[], None] | None = None  # other work, to be done once in each step
         self.model, self.feed = recipe.new_model(), recipe.new_feed()
         self.optimizer = recipe.new_optimizer(self.model)
         self.scheduler = recipe.new_scheduler(self.optimizer, self.feed)
 
     def run(self, state: State | None, between_steps: Callable[[], None]) -> None:
         """From `state`, or the start. `between_steps` is also called before the first step and after the last."""
+        self.begin(state)
+        try:
+            between_steps()
+            while not self.grower.course.done:
+                self.take_step()
+                between_steps()
+        finally:
+            self.feed.close()
+
+    def begin(self, state: State | None) -> None:
         self.grower = self.recipe.new_grower(self.model, self.recipe.objective, self.is_twin, optimizer=self.optimizer)
         if state is not None:
             self._load(state)
         self.optimizer.zero_grad()
         if not self.is_twin:
-            self._compiled = compiled_steps(self.recipe, self.grower.core, self.optimizer, self.scheduler)
-        try:
-            between_steps()
-            while not self.grower.course.done:
-                self._train(self.grower.course.steps)
-                between_steps()
-        finally:
-            self.feed.close()
+            self.compiled = compiled_steps(self.recipe, self.grower.core, self.optimizer, self.scheduler)
 
-    def _train(self, step: int) -> None:
+    def take_step(self) -> None:
+        step = self.grower.course.steps
         on_plateau = isinstance(self.scheduler, ReduceLROnPlateau)
         advance = None if self.scheduler is None or on_plateau else self.scheduler.step
         self.grower.decide()
-        compiled = self._compiled if self._compiled and self._compiled.can_run(self.grower.core) else None
+        compiled = self.compiled if self.compiled and self.compiled.can_run(self.grower.core) else None
         self.grower.gauge.shortcut = compiled.validate if compiled else None
         with seeded_everywhere(self.recipe.random_seed, "train", step, device=self.recipe.device):
             if compiled:
                 if advance:  # with no gradients this changes nothing, and a scheduler warns unless it has happened
                     self.optimizer.step()
-                self.grower.update_all(partial(compiled.train, self.feed, step, advance))
+                self.grower.update_all(partial(compiled.train, self.feed, step, advance, self.meanwhile))
             else:
+                if self.meanwhile:
+                    self.meanwhile()
                 self._train_in_torch(step, advance)
         row = self.grower.validate()
         if on_plateau:

@@ -107,7 +107,7 @@ class Recipe:
     def new_grower(self, model: nn.Module, loss: Loss, is_twin: bool, **training: Any) -> Grower:
         options: dict[str, Any] = {name: getattr(self.options, name) for name in Options.model_fields}
         if is_twin:
-            options["controller"] = "none"
+            options |= {"controller": "none", "blueprints": self._catalog.names if self._catalog else None}
         client = Client(
             use_accuracy=self.options.loss is None,
             owns_training=True,

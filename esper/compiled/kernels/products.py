@@ -40,53 +40,66 @@ def _rectified(row: Row, slope: float) -> Row:
     return row if slope == 1 else where(row < 0, row * slope, row)
 
 
+@inlined
+def _walk(op: Record, tiles: int, stride: int) -> tuple[int, int, int, int, int]:
+    """Turns, the windows in each, and a window's steps through the table, the inputs and the outputs.
+
+    A layer with one window has its tiles stand in for windows, so that they share each read of the weights.
+    """
+    return (1, tiles, 0, stride, stride) if op.count == 1 else (tiles, op.count, op.size, 0, op.groups * op.outputs)
+
+
 @kernel
-def product(op: Record, values: Pointer, state: Pointer) -> None:
+def product(op: Record, values: Pointer, tiles: int, stride: int, state: Pointer) -> None:
     groups, size, outputs, slope, has_bias = op.groups, op.size, op.outputs, op.slope, op.bias != ABSENT
-    x, windows = values + op.a.value, op.count
-    for group in range(groups):
+    turns, windows, in_table, in_inputs, in_outputs = _walk(op, tiles, stride)
+    for turn in range(turns * groups):
+        own, group = values + turn // groups * stride, turn % groups
         weights, bias = state + (op.weight + group * outputs * size), state + (op.bias + group * outputs)
-        table, out = table_at(op.a_table) + group * windows * size, values + (op.out.value + 1 + group * outputs)
+        table, out = table_at(op.a_table) + group * op.count * size, own + (op.out.value + 1 + group * outputs)
         for chunk in range(0, windows, _WINDOWS_IN_CACHE // 4):
             for first in range(0, outputs, 4):
                 a, b, c, d = _four(first, outputs)
                 wa, wb, wc, wd = weights + a * size, weights + b * size, weights + c * size, weights + d * size
                 for window in range(chunk, min(chunk + _WINDOWS_IN_CACHE // 4, windows), SPANNED):
                     last = min(window + SPANNED, windows) - 1 if SPANNED > 1 else window
-                    rows, last_rows = table + window * size, table + last * size
+                    rows, last_rows = table + window * in_table, table + last * in_table
+                    x, last_x = own + (op.a.value + window * in_inputs), own + (op.a.value + last * in_inputs)
                     ya = yb = yc = yd = span_of(0, 0)
                     if has_bias:
                         ya, yb, yc, yd = ya + bias[a], yb + bias[b], yc + bias[c], yd + bias[d]
                     for k in range(size):
-                        span = span_of(x[rows[k]], x[last_rows[k]])
+                        span = span_of(x[rows[k]], last_x[last_rows[k]])
                         ya += span * wa[k]
                         yb += span * wb[k]
                         yc += span * wc[k]
                         yd += span * wd[k]
-                    y = out + window * groups * outputs
+                    y = out + window * in_outputs
                     y[a], y[b] = _rectified(first_of(ya), slope), _rectified(first_of(yb), slope)
                     y[c], y[d] = _rectified(first_of(yc), slope), _rectified(first_of(yd), slope)
                     if last > window:
-                        y = y + groups * outputs
+                        y = y + in_outputs
                         y[a], y[b] = _rectified(last_of(ya), slope), _rectified(last_of(yb), slope)
                         y[c], y[d] = _rectified(last_of(yc), slope), _rectified(last_of(yd), slope)
 
 
 @kernel
-def product_to_input(op: Record, gradients: Pointer, state: Pointer) -> None:
+def product_to_input(op: Record, gradients: Pointer, tiles: int, stride: int, state: Pointer) -> None:
     groups, size, outputs = op.groups, op.size, op.outputs
-    dx, windows = gradients + op.a.gradient, op.count
-    for group in range(groups):
-        weights, table = state + (op.weight + group * outputs * size), table_at(op.a_table) + group * windows * size
-        out = gradients + (op.out.gradient + 1 + group * outputs)
+    turns, windows, in_table, in_inputs, in_outputs = _walk(op, tiles, stride)
+    for turn in range(turns * groups):
+        own, group = gradients + turn // groups * stride, turn % groups
+        weights, table = state + (op.weight + group * outputs * size), table_at(op.a_table) + group * op.count * size
+        inputs, out = own + op.a.gradient, own + (op.out.gradient + 1 + group * outputs)
         for chunk in range(0, windows, _WINDOWS_IN_CACHE // 4):
             for first in range(0, outputs, 4):
                 a, b, c, d = _four(first, outputs)
                 wa, wb, wc, wd = weights + a * size, weights + b * size, weights + c * size, weights + d * size
                 for window in range(chunk, min(chunk + _WINDOWS_IN_CACHE // 4, windows), SPANNED):
                     last = min(window + SPANNED, windows) - 1 if SPANNED > 1 else window
-                    rows, last_rows = table + window * size, table + last * size
-                    dy, last_dy = out + window * groups * outputs, out + last * groups * outputs
+                    rows, last_rows = table + window * in_table, table + last * in_table
+                    dx, last_dx = inputs + window * in_inputs, inputs + last * in_inputs
+                    dy, last_dy = out + window * in_outputs, out + last * in_outputs
                     da, db = span_of(dy[a], last_dy[a]), span_of(dy[b], last_dy[b])
                     dc, dd = span_of(dy[c], last_dy[c]), span_of(dy[d], last_dy[d])
                     if d == c:
@@ -95,8 +108,8 @@ def product_to_input(op: Record, gradients: Pointer, state: Pointer) -> None:
                         at, last_at, ka, kb, kc, kd = rows[k], last_rows[k], wa[k], wb[k], wc[k], wd[k]
                         dx[at] = dx[at] + first_of(da) * ka + first_of(db) * kb + first_of(dc) * kc + first_of(dd) * kd
                         if last > window:
-                            summed = dx[last_at] + last_of(da) * ka + last_of(db) * kb
-                            dx[last_at] = summed + last_of(dc) * kc + last_of(dd) * kd
+                            summed = last_dx[last_at] + last_of(da) * ka + last_of(db) * kb
+                            last_dx[last_at] = summed + last_of(dc) * kc + last_of(dd) * kd
 
 
 @inlined

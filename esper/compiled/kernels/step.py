@@ -74,19 +74,20 @@ def _forward(job: Record, tiles: int, start: int, muted: int) -> None:
             continue
         state, p = floats_at(owner.state), owner.alpha if kind == Kind.BLEND else op.p
         p = _ZERO if op.owner == muted else p
+        if kind == Kind.PRODUCT:  # which rectifies its sums while it has them at hand
+            product(op, values, tiles, job.rows, state)
+            continue
         if kind == Kind.BATCH_NORM:
             batch_norm(op, values, tiles, job.rows, used, state, job.learns != 0)
         for tile in range(tiles):
             own = values + tile * job.rows
-            if kind == Kind.PRODUCT:
-                product(op, own, state)
-            elif kind == Kind.SUM or kind == Kind.MAX:
+            if kind == Kind.SUM or kind == Kind.MAX:
                 pool(op, own)
             elif kind == Kind.STANDARDIZE:
                 standardize(op, own)
             elif kind != Kind.BATCH_NORM:
                 elementwise(op, own, state, p)
-            if op.slope != 1 and kind != Kind.PRODUCT:  # which does so while it has the sums at hand
+            if op.slope != 1:
                 rectify(op, own)
 
 
@@ -128,17 +129,16 @@ def _backward(job: Record, tiles: int, first_tile: int, needed: int) -> None:
             own, to_own = values + tile * job.rows, gradients + tile * job.rows
             if op.slope != 1:
                 rectify_backward(op, own, to_own)
-            if kind == Kind.PRODUCT:
-                if to_a:
-                    product_to_input(op, to_own, state)
-            elif kind == Kind.SUM or kind == Kind.MAX:
+            if kind == Kind.SUM or kind == Kind.MAX:
                 pool_backward(op, own, to_own)
             elif kind == Kind.STANDARDIZE:
                 standardize_backward(op, own, to_own)
             elif kind == Kind.RELEASE:
                 release(op, own, to_own, used[tile] * (job.penalty / job.size))
-            elif kind != Kind.BATCH_NORM:
+            elif kind != Kind.BATCH_NORM and kind != Kind.PRODUCT:
                 elementwise_backward(op, own, to_own, to_state, owner.alpha if kind == Kind.BLEND else op.p, to_a, to_b)
+        if kind == Kind.PRODUCT and to_a:
+            product_to_input(op, gradients, tiles, job.rows, state)
         if kind == Kind.PRODUCT and op.learns:
             product_to_weights(op, values, gradients, tiles, job.rows, to_state)
         elif kind == Kind.BATCH_NORM:

@@ -1,0 +1,157 @@
+"""The policies and the controls, each run on the same instances."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import get_args
+
+import torch
+from torch import Tensor
+
+from esper.analysis.controls import Tuned, find_tuned
+from esper.analysis.outcomes import ControllerFor, Outcomes, run_episodes
+from esper.config.schema import ControlName, EvaluateConfig
+from esper.controllers.base import Controller
+from esper.controllers.simple import NoGrowth
+from esper.engines.architectures import Architecture
+from esper.env.vector import GrowthEnv
+from esper.growth.plan import Plan, PlannedSeed
+from esper.growth.sites import Role
+from esper.tasks.base import Instance, Split
+
+log = logging.getLogger(__name__)
+
+_BUILT_WIDER = ("wider", "matched", "width_sweep")
+
+
+@dataclass
+class Played(Outcomes):
+    seconds: Tensor  # [instance]: an equal share of the wall time
+
+
+class Arena:
+    def __init__(self, config: EvaluateConfig, env: GrowthEnv, instances: Sequence[Instance], split: Split) -> None:
+        self.config, self.env, self.instances, self.split = config, env, instances, split
+        self._task, self._schedules = env.setup.task, dict[tuple[int | None, int], Played]()
+
+    def compare(self, checkpoints: Sequence[Path], folds: Sequence[int | None]) -> dict[str, Played]:
+        """Each result is `[policy, instance]`, or has one row if no policy makes a difference to it.
+
+        A policy meets the controls that were tuned without the same fold as it.
+        """
+        config, policies = self.config, [self.env.controller(path) for path in checkpoints]
+        tuned = {
+            name: {fold: find_tuned(config.without_fold(fold), name, config.tuned_dir) for fold in folds}
+            for name in ("fixed", "heuristic", "plateau")
+        }
+        grown = [self._play(policy) for policy in policies]
+
+        def for_each_fold(name: str, play: Callable[[int | None, Tuned], Played]) -> list[Played]:
+            played = {fold: play(fold, found) for fold, found in tuned[name].items() if found}
+            return [played[fold] for fold in folds[: len(folds) if len(played) > 1 else 1]]
+
+        def rules(name: str) -> list[Played]:
+            if all(tuned[name].values()):
+                return for_each_fold(name, lambda _, found: self._play(found.controller(self._task))[0])
+            log.warning(
+                "%s is untuned for this setting. Run esper.tune control=%s, and pass tuned_dir=DIR.", name, name
+            )
+            return [self._play(self.env.controller(name))[0]]
+
+        controls: dict[str, Callable[[], list[Played]]] = {
+            "none": lambda: [self._ungrown],
+            "random": lambda: [self._play(self.env.controller("random"))[0]],
+            "plateau": partial(rules, "plateau"),
+            "heuristic": partial(rules, "heuristic"),
+            "fixed": partial(for_each_fold, "fixed", self._schedule),
+            "largest": lambda: [self._play(NoGrowth(), [largest_plan(host) for host in self._hosts])[0]],
+            "static": lambda: [self._play(NoGrowth(), plans)[0] for _, plans in grown],
+            "search": partial(for_each_fold, "fixed", self._search),
+            "wider": lambda: [self._doubled],
+            "matched": lambda: [self._built_with(self._sizes + each.added_params) for each, _ in grown],
+            "width_sweep": lambda: [best_of([self._ungrown, self._doubled, self._built_with(4 * self._sizes)])],
+        }
+        has_widths = self._task.resized(self.instances[0], 1) is not None
+        usual = [key for key in get_args(ControlName) if has_widths or key not in _BUILT_WIDER]
+        results = {"policy": Played.stack([outcomes for outcomes, _ in grown], 0)}
+        for key in usual if config.controls is None else config.controls:
+            if key not in usual:
+                log.warning("Leaving out %s: this task's host comes in one width.", key)
+            elif key in ("fixed", "search") and not all(tuned["fixed"].values()):
+                log.warning(
+                    "Leaving out %s: nothing is tuned for this setting. Run esper.tune, and pass tuned_dir=DIR.", key
+                )
+            else:
+                log.info("Running %s.", key)
+                results[key] = Played.stack(controls[key](), 0)
+        return results
+
+    def _play(
+        self,
+        controller: Controller | ControllerFor,
+        plans: Sequence[Plan] | None = None,
+        instances: Sequence[Instance] | None = None,
+    ) -> tuple[Played, list[Plan]]:
+        start = time.perf_counter()
+        outcomes, grown = run_episodes(self.env, controller, instances or self.instances, self.split, plans)
+        seconds = torch.full_like(outcomes.score, (time.perf_counter() - start) / len(self.instances))
+        return Played(**vars(outcomes), seconds=seconds), grown
+
+    @cached_property
+    def _hosts(self) -> list[Architecture]:
+        return [self.env.setup.architectures.of(instance) for instance in self.instances]
+
+    @cached_property
+    def _sizes(self) -> Tensor:
+        return torch.tensor([host.parameters for host in self._hosts])
+
+    @cached_property
+    def _ungrown(self) -> Played:
+        return self._play(NoGrowth())[0]
+
+    @cached_property
+    def _doubled(self) -> Played:
+        return self._built_with(2 * self._sizes)
+
+    def _built_with(self, parameters: Tensor) -> Played:
+        """Each host built wider from the start. It pays the rent that seeds of its extra size and cost would."""
+        pairs = zip(self.instances, parameters.tolist(), strict=True)
+        wider = [self._task.resized(instance, size) or instance for instance, size in pairs]
+        played, reward = self._play(NoGrowth(), instances=wider)[0], self.config.reward
+        played.added_params = torch.tensor([self.env.setup.architectures.of(each).parameters for each in wider])
+        played.added_params -= self._sizes
+        rent = reward.rent * played.added_params / self._sizes
+        rent += reward.flops_rent * (played.flops / self._ungrown.flops - 1)
+        played.score, played.validation_score = played.score - rent, played.validation_score - rent
+        return played
+
+    def _schedule(self, fold: int | None, tuned: Tuned, rank: int = 0) -> Played:
+        if (fold, rank) not in self._schedules:
+            self._schedules[fold, rank] = self._play(tuned.controller(self._task, rank))[0]
+        return self._schedules[fold, rank]
+
+    def _search(self, fold: int | None, tuned: Tuned) -> Played:
+        return best_of([self._schedule(fold, tuned, rank) for rank in range(len(tuned.schedules or ()))])
+
+
+def best_of(tries: Sequence[Played]) -> Played:
+    """For each instance the one that does best on validation data, at the cost of them all."""
+    every = Played.stack(tries, 1)
+    best = every[torch.arange(len(every.score)), every.validation_score.argmax(1)]
+    best.flops, best.seconds = every.flops.sum(1), every.seconds.sum(1)
+    return best
+
+
+def largest_plan(host: Architecture) -> Plan:
+    """The heaviest seed that fits each slot and what is left of the budget, which goes to the width first."""
+    catalog, budget, plan = host.catalog, host.budget, []
+    for slot, site in sorted(enumerate(catalog.sites), key=lambda pair: pair[1].role is not Role.WIDTH):
+        offers = zip(catalog.names, catalog.fits[slot], catalog.parameters[slot].tolist(), strict=True)
+        if options := [(size, name) for name, fits, size in offers if fits and size <= budget]:
+            size, name = max(options)
+            plan.append(PlannedSeed(site=site.name, blueprint=name))
+            budget -= size
+    return plan

@@ -1,0 +1,1 @@
+"""`task=suite`: many data sets, hosts and sizes, across which no one recipe is best."""
