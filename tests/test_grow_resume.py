@@ -65,8 +65,7 @@ def test_a_twin_on_a_second_core_changes_nothing_and_survives_ctrl_c(tmp_path):
         assert torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(1)
-    for ours, theirs in zip(caught.value.result.history, in_turn.history[:5], strict=True):
-        assert ours == pytest.approx(theirs, rel=1e-5)
+    assert caught.value.result.history == in_turn.history[:5]
 
 
 @pytest.mark.parametrize("kind", ["tensors", "lightning"])

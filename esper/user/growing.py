@@ -150,7 +150,7 @@ class Growing:
         recipe, grower = self._recipe, self._loop.grower
         validator, same_data = copy.copy(grower.validator), recipe.monitor.is_whole
         validator.batches = recipe.val
-        if grower.gauge.shortcut:  # the model is small and treats its examples apart, so large batches change nothing
+        if isinstance(self._loop, PlainLoop) and self._loop.compiled:  # so it is small, and treats examples apart
             validator.batches = replace(recipe.val, batch_size=max(recipe.val.batch_size, _SMALL_MODEL_BATCH))
         delivery = grower.detach(validator)
         weights = read_weights(recipe.template, recipe.constant)
