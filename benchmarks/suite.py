@@ -24,7 +24,7 @@ from esper.tasks.suite.data import DATA_SETS, DataSet
 from esper.tasks.suite.hosts import KINDS
 from esper.tasks.suite.task import RATES, TRAIN_ROWS, USUAL_RATE, Host, Suite
 
-GRID = 0.0005 * 3.0 ** np.arange(6)
+GRID = 0.0005 * 3.0 ** np.arange(7)
 INSTANCES_OF_A_SET = 8
 
 
@@ -49,7 +49,7 @@ def tuned_rates(data_set: DataSet, kind: str) -> list[str]:
         for n, (d, rows, w) in enumerate(cells)
         for rate in range(len(GRID))
     ]
-    config = load_config("task=suite", "slots=one", "actions.blueprints=[widen_small]", "env.num_envs=36")
+    config = load_config("task=suite", "slots=one", "actions.blueprints=[widen_small]", "env.num_envs=42")
     with GrowthEnv(config, AtEachRate(config)) as env:
         quality = run_episodes(env, NoGrowth(), instances, "validation")[0].quality.numpy()
     best = best_rates(quality.reshape(len(depths), len(TRAIN_ROWS), len(widths), len(GRID)))

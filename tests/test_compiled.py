@@ -1,5 +1,6 @@
 """The compiled kernels against autograd, and the engine and `grow` against their loops."""
 
+import itertools
 import logging
 import os
 import random
@@ -8,6 +9,7 @@ import sys
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -233,6 +235,15 @@ class Counting(nn.Linear):
         self.calls += 1
 
 
+class Asking(nn.Module):
+    def __init__(self, helper, method):
+        super().__init__()
+        self.helper, self.method = helper, method
+
+    def forward(self, x):
+        return -x if getattr(self.helper, self.method)() > 99 else x
+
+
 class Reversed(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.view_as(x))
     backward = staticmethod(lambda ctx, gradient: -gradient)
@@ -269,6 +280,9 @@ def catches_it(x):
         (Calling(lambda x: x / len(x)), "another loss or gradient"),
         (Calling(Reversed.apply), "without gradients"),
         (Counting(4, 4), "its own attributes"),
+        (Asking(itertools.count(), "__next__"), "its own attributes"),
+        (Asking(np.random.default_rng(0), "random"), "its own attributes"),
+        (Calling(lambda x, draw=random.Random(0): x * (draw.random() < 2)), "random numbers"),  # noqa: B008
         (hooked(), "hook on 1"),
         (nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)), "calls `weight_norm`"),
         (nn.BatchNorm1d(4, track_running_stats=False), "statistics in eval mode"),
@@ -452,10 +466,76 @@ def test_grow_equals_its_loop(call):
     torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("label", [-1, 2])
+def test_a_label_that_the_head_lacks_is_an_error_even_with_a_loss_of_ones_own(label):
+    x, y = rows(200)
+    y[150] = label
+    with pytest.raises(esper.EsperError, match=f"A label is {label}, but the model has classes 0 to 1"):
+        grow(mlp(6, 2), (x, y), rows(32), steps=1, batches_per_step=None, loss=nn.CrossEntropyLoss())
+
+
+class Images(torch.utils.data.Dataset):
+    def __init__(self, size, noise=0):
+        self.size, self.noise, self.pixels = size, noise, torch.randn(40, 1, 8, 8, generator=torch.Generator())
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        return self.pixels[index, :, : self.size, : self.size] + self.noise * torch.randn(1), index % 2
+
+
+def resized_by_on_step():
+    train, val = Images(6), Images(6)
+
+    def enlarge(row):
+        train.size = val.size = 8
+
+    return train, val, {"on_step": enlarge, "compare": False}
+
+
+ODD_DATA = {
+    "validation at another size": lambda: (Images(6), Images(8), {}),
+    "random validation": lambda: (Images(6), Images(6, noise=1), {}),
+    "resized by on_step": resized_by_on_step,
+    "weights in validation only": lambda: (Images(8), (Images(8).pixels, torch.arange(40) % 2, torch.arange(40.0)), {}),
+}
+
+
+@pytest.mark.parametrize("case", ODD_DATA)
+def test_data_that_varies_gives_what_the_loop_gives(case, caplog):
+    def at_most_64(x):
+        assert len(x) <= 64
+        return x
+
+    pooled = nn.Conv2d(1, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    model, results = nn.Sequential(*pooled, nn.Linear(4, 4), nn.Tanh(), Calling(at_most_64), nn.Linear(4, 2)), []
+    for engine in ("auto", "loop"):
+        train, val, options = ODD_DATA[case]()
+        with caplog.at_level(logging.INFO):
+            results.append(grow(model, train, val, "mlp", slots=["4"], steps=3, engine=engine, **options))
+    assert "Training on the compiled engine" in caplog.text
+    assert_same_history(*results)
+
+
+def masking(weights):
+    weights[0].register_hook(torch.zeros_like)
+    return torch.optim.Adam(weights)
+
+
+def clamping(weights):
+    optimizer = torch.optim.Adam(weights)
+    step = optimizer.step
+    optimizer.step = lambda: (step(), weights[0].data.clamp_(-0.1, 0.1))
+    return optimizer
+
+
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
         ({"optimizer": partial(torch.optim.SGD, lr=0.1)}, "the optimizer is SGD"),
+        ({"optimizer": masking}, "a hook on its gradient"),
+        ({"optimizer": clamping}, "`step` has been replaced"),
         ({"loss": nn.CrossEntropyLoss(label_smoothing=0.1)}, "label_smoothing"),
         ({"loss": lambda output, y: 2 * F.cross_entropy(output, y)}, "cannot be compiled"),
         ({"loss": lambda output, y: F.cross_entropy(output, 1 - y)}, "cannot be compiled"),

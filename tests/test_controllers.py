@@ -47,6 +47,12 @@ def test_the_heuristic_waits_for_a_plateau_and_rotates():
     assert (state.stage[0] == Stage.GERMINATED).nonzero().tolist()[1][1] == 1
 
 
+@pytest.mark.parametrize(("gate", "shut", "open_"), [("min_train_loss", 2, 0.01), ("max_gap", -1, 1)])
+def test_the_heuristic_can_hold_back_by_the_training_loss_or_the_gap(gate, shut, open_):
+    assert not history("heuristic", f"controller.{gate}={shut}")[1].active.any()
+    assert history("heuristic", f"controller.{gate}={open_}")[1].stage.equal(history("heuristic")[1].stage)
+
+
 def test_the_heuristic_keeps_a_seed_only_if_it_covers_its_rent():
     _, dear = history("heuristic", env_overrides=("reward.rent=1e6",))
     assert (dear.stage == Stage.PRUNED).any() and not (dear.stage == Stage.FOSSILIZED).any()

@@ -1,6 +1,7 @@
 import json
 from collections import Counter
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -13,10 +14,13 @@ from esper.analysis.arena import Arena, Played
 from esper.analysis.controls import tune
 from esper.analysis.evaluation import compared, evaluate
 from esper.analysis.statistics import paired_lead
+from esper.callbacks.reward_normalization import RewardNormalization
 from esper.common.errors import EsperError
 from esper.config.loading import compose, load_config, validate
 from esper.config.schema import ApplyConfig, EvaluateConfig, TuneConfig
 from esper.controllers.loading import SHIPPED_POLICY
+from esper.controllers.schedule import FixedSchedules, Planting
+from esper.env.episodes import play
 from esper.env.vector import GrowthEnv
 from esper.growth.catalog import count_parameters
 from esper.tasks import cache
@@ -102,7 +106,7 @@ def test_every_host_has_a_tuned_rate_and_its_share_of_the_rows(data):
                         task.rate_scale(Instance(0, rows, 0, Host(each, kind, depth, width).architecture))
                         for width in (8, 12, 16)
                     )
-                    assert 0.049 < min(low, high) <= between + 1e-9 and between <= max(low, high) + 1e-9 < 12.2
+                    assert 0.049 < min(low, high) <= between + 1e-9 and between <= max(low, high) + 1e-9 < 36.5
     letter = Host(BY_NAME["letter"], "mlp", 2, 8).architecture
     scarce, other, full = (task.splits(Instance(0, *draw, letter)).train for draw in ((0, 0), (0, 1), (2, 0)))
     assert (len(scarce), len(full)) == (300, 360) and set(scarce.rows.tolist()) != set(other.rows.tolist())
@@ -126,6 +130,35 @@ def test_a_host_built_wider_pays_the_rent_of_its_extra_size_and_cost(data):
     assert wider.added_params == 274 - 129  # 13 wide
     assert (wider.quality - wider.score).item() == pytest.approx(1.5 * 145 / 129 + 0.1 * (247 / 112 - 1), abs=1e-4)
     assert sweep.score >= max(none.score, wider.score) and sweep.flops > 6 * none.flops
+
+
+def test_each_data_sets_rewards_are_scaled_by_its_own_deviation(data):
+    hosts = [Host(BY_NAME[name], "mlp", 2, 8) for name in ("letter", "magic", "ring")]
+    env = GrowthEnv(load_config(*TINY, "env.group_size=1"))
+    env.start([Instance(0, 0, 0, host.architecture) for host in hosts for _ in ("learner", "twin")])
+    trainer, module = Mock(datamodule=Mock(env=env)), Mock(total=lambda sums: sums, metrics={})
+    scaler, resumed = RewardNormalization(), RewardNormalization()
+    rollout = Mock(reward=torch.tensor([[-10.0, 10], [-3, 3], [-0.1, 0.1]]))
+    scaler.on_train_batch_start(trainer, module, rollout, 0)
+    overall = ((100 + 9 + 0.01) / 3) ** 0.5
+    assert rollout.reward[:, 1].tolist() == pytest.approx([1, 1, 0.1 / (overall / 4)])
+    resumed.load_state_dict(scaler.state_dict())
+    rollout.reward = torch.tensor([[-10.0, 10], [-4, 4], [0, 0]])
+    resumed.on_train_batch_start(trainer, module, rollout, 1)
+    assert rollout.reward[1, 1].item() == pytest.approx(4 / 12.5**0.5)
+
+
+def test_an_optional_seed_goes_only_where_it_fits(data):
+    hosts = [Host(BY_NAME["letter"], "mlp", 2, 8), Host(BY_NAME["fortunes"], "transformer", 1, 8)]
+    instances, seed = (
+        [Instance(0, 0, 0, host.architecture) for host in hosts],
+        Planting(step=0, slot=1, blueprint="curve"),
+    )
+    with GrowthEnv(load_config(*TINY)) as env:
+        episodes = play(env.start(instances), FixedSchedules([[seed.model_copy(update={"optional": True})]]))
+        assert [[each.site for each in episodes.plan(number)] for number in (0, 1)] == [["input"], []]
+        with pytest.raises(EsperError, match=r"plants curve at 'blocks\.0'"):
+            play(env.start(instances), FixedSchedules([[seed]]))
 
 
 def test_scores_average_over_data_sets_and_over_the_policies_that_count():

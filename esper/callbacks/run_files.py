@@ -10,7 +10,7 @@ from esper.analysis.lives import Tally, add_counts, count_outcomes, outcome_tabl
 from esper.common.errors import EsperError
 from esper.common.files import write_atomically, write_json
 from esper.config.job import CHECKPOINT, Job
-from esper.env.rollout import Rollout
+from esper.env.rollout import Rollout, of_learners
 from esper.reporting.findings import Finding, diagnose
 from esper.reporting.metrics import Row
 from esper.reporting.run_folder import FORMAT, format_rows, read_rows
@@ -45,8 +45,7 @@ class RunFiles(Callback):
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, rollout: Rollout, batch_idx: int) -> None:
         env, history, twin = trainer.datamodule.env, rollout.history.to("cpu"), rollout.twin.to("cpu")
-        size = env.config.env.group_size
-        catalogs = [catalog for catalog in env.episodes.catalogs[:: size + 1] for _ in range(size)]  # less the twins
+        catalogs = of_learners(env, env.episodes.catalogs)
         tallies: list[Any] = [count_outcomes(history, catalogs)] * trainer.world_size
         if trainer.world_size > 1:
             torch.distributed.all_gather_object(tallies, tallies[0])

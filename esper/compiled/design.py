@@ -95,8 +95,13 @@ class Design:
             self._fragments[False], _ = lower_host(host.eval(), self.layout, objective, batch, catalog.sites)
         except Unsupported as error:
             raise Unsupported(f"the host cannot be compiled, as {error}") from None
+        self.outputs = self._fragments[True].output.index.size
         self._seeds = _SEED_DESIGNS.setdefault(catalog, {})
         self.plan = lru_cache(_PROGRAMS_KEPT)(self._plan)
+
+    def takes(self, inputs: Sequence[int], targets: int) -> bool:
+        """Whether examples with that shape, channels last, and that many targets in all are like the traced ones."""
+        return tuple(inputs[1:]) == self.input_shape and targets == inputs[0] * self.target_size
 
     def seed(self, slot: int, blueprint: int, blend: int) -> SeedDesign:
         if (key := (slot, blueprint, blend)) not in self._seeds:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from esper.common.errors import EsperError
 from esper.compiled.design import Design, Held, Plan
-from esper.compiled.format import ABSENT, LANES, MOMENTS, OWNER
+from esper.compiled.format import ABSENT, IGNORED, LANES, MOMENTS, OWNER, Loss
 from esper.compiled.library import load_kernels
 from esper.compiled.weights import Weights
 from esper.growth.reports import Training
@@ -35,6 +35,11 @@ class Examples:
         given = inputs.numpy().transpose(0, *range(2, inputs.ndim), 1), targets.numpy()
         arrays = [np.ascontiguousarray(each, np.float32) for each in given]
         return cls(arrays[0], arrays[1], np.arange(len(arrays[0])).reshape(batches, -1))
+
+    @cached_property
+    def label_range(self) -> tuple[float, float]:
+        labels = self.targets[self.targets != IGNORED]
+        return (labels.min(), labels.max()) if len(labels) else (0, 0)
 
     @cached_property
     def fields(self) -> tuple[int, ...]:
@@ -151,8 +156,11 @@ class CompiledHost:
         return np.array(records, OWNER)
 
     def _job(self, plan: Plan, examples: Examples, work: tuple[int, ...], pointed_to: tuple[Any, ...]) -> Job:
-        design, count = self.design, len(examples.inputs)
-        if examples.inputs.shape[1:] != design.input_shape or examples.targets.size != count * design.target_size:
+        design = self.design
+        if not design.takes(examples.inputs.shape, examples.targets.size):
             raise EsperError("Some examples have another shape than the first. Pad them, or use the loop engine.")
+        for label in examples.label_range if design.loss is Loss.CROSS_ENTROPY else ():
+            if not 0 <= label < design.outputs:
+                raise EsperError(f"A label is {label:.0f}, but the model has classes 0 to {design.outputs - 1}.")
         record = array("q", (*examples.fields, *work, 0)).tobytes() + plan.record
         return Job(record, plan.scratch_rows, (plan, examples, *pointed_to, *self.weights))

@@ -2,19 +2,25 @@
 
 import dis
 import inspect
+import io
+import pickle
 import random
+from contextlib import suppress
 from functools import lru_cache
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from esper.compiled.ops import Unsupported
 from esper.growth.wiring import splice
 
 _STORES = {"STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL"}
-_RECORDS = {"append", "extend", "update", "print", "write", "debug", "info", "warning"}
+_RECORDS = {"append", "extend", "update", "print", "write", "debug", "info", "warning", "next", "pop"}
+_DRAWS = {"random", "uniform", "integers", "randint", "choice", "normal", "binomial"}  # from any generator
+_OF_EVERY_MODULE = set(vars(nn.Module()))
+_INERT = (Tensor, nn.Module, bool, int, float, str, type(None))
 
 
 def refuse_side_effects(outermost: CodeType) -> None:
@@ -22,13 +28,13 @@ def refuse_side_effects(outermost: CodeType) -> None:
     frame = inspect.currentframe()
     while frame is not None and frame.f_code is not outermost:
         if frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "esper") and _records(frame.f_code):
-            raise Unsupported(f"`{frame.f_code.co_qualname}` may store or print something as it runs")
+            raise Unsupported(f"`{frame.f_code.co_qualname}` may store or print something, or draw random numbers")
         frame = frame.f_back
 
 
 @lru_cache(1024)
 def _records(code: CodeType) -> bool:
-    return not _RECORDS.isdisjoint(code.co_names) or any(
+    return not (_RECORDS | _DRAWS).isdisjoint(code.co_names) or any(
         each.opname in _STORES or (each.opname == "STORE_DEREF" and each.argval in code.co_freevars)
         for each in dis.get_instructions(code)
     )
@@ -36,10 +42,24 @@ def _records(code: CodeType) -> bool:
 
 def python_state(module: nn.Module) -> list[Any]:
     """To compare before and after a pass: the module's attributes, and the global RNGs."""
-    attributes = [value for each in module.modules() for value in vars(each).values()]
-    marks = [(id(value), len(value) if isinstance(value, list | dict | set) else 0) for value in attributes]
+    marks = [(id(pair[1]), _content(*pair)) for each in module.modules() for pair in vars(each).items()]
     numpy_state = np.random.get_state(legacy=False)["state"]  # noqa: NPY002
     return [marks, random.getstate(), numpy_state["pos"], numpy_state["key"].tobytes()]
+
+
+def _content(name: str, value: Any) -> Any:
+    """Enough to show a change inside a counter, a generator or any other helper object. It is never loaded."""
+    if name in _OF_EVERY_MODULE or isinstance(value, _INERT):
+        return len(value) if isinstance(value, dict) else None
+    content = io.BytesIO()
+    with suppress(Exception):  # an object may refuse in any way, and is then known by its identity alone
+        _Describer(content).dump(value)
+    return content.getvalue()
+
+
+class _Describer(pickle.Pickler):
+    def persistent_id(self, value: Any) -> int | None:
+        return id(value) if isinstance(value, Tensor | nn.Module | FunctionType) else None
 
 
 def refuse_hooks(module: nn.Module) -> None:

@@ -14,6 +14,7 @@ from esper.compiled.format import ADAM, LANES, SEGMENT
 from esper.compiled.ops import Unsupported
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+_GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")  # torch has no public way to list them
 
 
 def float_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -121,9 +122,19 @@ def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
         raise Unsupported(f"the optimizer is {type(optimizer).__name__}, not Adam or AdamW")
     if any(hooks for name, hooks in vars(optimizer).items() if "step" in name and name.endswith("hooks")):
         raise Unsupported("the optimizer has a hook")
+    if (step := vars(optimizer).get("step")) and not _is_a_schedulers(step, type(optimizer).step):
+        raise Unsupported("the optimizer's `step` has been replaced")
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    if any(getattr(weight, name, None) for weight in weights for name in _GRADIENT_HOOKS):
+        raise Unsupported("a weight has a hook on its gradient")
     for option in ("amsgrad", "maximize"):
         if any(group[option] for group in optimizer.param_groups):
             raise Unsupported(f"the optimizer has {option} set")
+
+
+def _is_a_schedulers(step: Any, original: Any) -> bool:
+    """Torch's schedulers wrap `step`, only to see that it is called."""
+    return getattr(step, "__globals__", None) is vars(torch.optim.lr_scheduler) and step.__wrapped__ is original
 
 
 def seed_group(lr: float) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +16,8 @@ from esper.env.rewards import Reward
 from esper.env.vector import GrowthEnv
 from esper.growth.features import Features
 from esper.tasks.base import Instance
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -37,6 +40,12 @@ def subtract_group_baseline(reward: Tensor, group_size: int) -> Tensor:
         return reward.clone()
     groups = reward.unflatten(0, (-1, group_size))
     return (groups - (groups.sum(1, keepdim=True) - groups) / (group_size - 1)).flatten(0, 1)
+
+
+def of_learners(env: GrowthEnv, of_episodes: Sequence[T]) -> list[T]:
+    """From a value for each of a rollout's episodes, one for each of its rows, which leave out the twins."""
+    size = env.config.env.group_size
+    return [value for number, value in enumerate(of_episodes) if number % (size + 1) < size]
 
 
 def collect(

@@ -43,6 +43,7 @@ class Task(ABC):
     objective: Objective = Classification()
     mixing = Mixing.FREE  # known for a host that Esper builds
     hosts_differ = False  # whether each architecture has sites of its own, and not those of the first
+    data_sets: tuple[str, ...] = ()  # if it has several; scores then average over them, and intervals resample them
 
     def __init__(self, config: GrowthConfig) -> None:
         self.config = config
@@ -112,7 +113,7 @@ class Task(ABC):
         return None
 
     def data_set_of(self, instance: Instance) -> str | None:
-        """For a task of several data sets. Scores then average over those, and intervals resample them."""
+        """One of `data_sets`."""
         return None
 
     def kind_of(self, instance: Instance) -> str:

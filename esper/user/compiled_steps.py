@@ -5,16 +5,19 @@ step, so rollbacks and checkpoints need not know, and any step may run in torch 
 """
 
 import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from esper.common.errors import EsperError
+from esper.common.randomness import seeded_everywhere
 from esper.common.threads import one_thread
 from esper.compiled.checking import check_host, check_size, lower_every_seed
 from esper.compiled.design import Design, Held
@@ -28,11 +31,14 @@ from esper.growth.hosts import undisturbed
 from esper.lifecycle.actions import CHOICES
 from esper.user.averaging import size_of
 from esper.user.feeds import TrainingFeed
+from esper.user.loaders import one_pass
 from esper.user.recipe import Recipe
 from esper.user.schedule import Schedule
-from esper.user.validation import Figures
+from esper.user.validation import Figures, inspecting
 
 log = logging.getLogger(__name__)
+
+_LARGE_BATCH = 512
 
 
 def compiled_steps(
@@ -79,18 +85,38 @@ class CompiledSteps:
         if recipe.options.engine == "compiled":
             lower_every_seed(self._design)
         check_host(self._design, model, recipe.example)
-        self._monitored = self._read_monitored()
+        self._monitored = self._read_monitored(model)
         self._second_core = ThreadPoolExecutor(1, "esper-grow") if torch.get_num_threads() > 1 else None
 
-    def _read_monitored(self) -> Examples | None:
-        """A metric needs the outputs as tensors, so then validation stays in torch. So it does on a stream."""
-        recipe, inputs, targets = self._recipe, [], []
+    def _is_like_the_example(self, batch: Any) -> bool:
+        pairs = zip(batch, self._recipe.example, strict=True)
+        return all(
+            isinstance(part, Tensor) and (part.dtype, part.shape[1:]) == (like.dtype, like.shape[1:])
+            for part, like in pairs
+        )
+
+    def _read_monitored(self, model: nn.Module) -> Examples | None:
+        """None if validation stays in torch: for a metric, which needs tensors, a stream, or data of another form."""
+        recipe = self._recipe
         if recipe.options.metric is not None or recipe.monitor.by_row is None:
             return None
-        for batch in recipe.monitor:
-            inputs.append(batch[0])
-            targets.append(batch[1])
-        return Examples.of((torch.cat(inputs), torch.cat(targets)))
+        with inspecting(model, recipe.random_seed), one_pass(recipe.monitor, "validation") as each:  # as torch's does
+            batches = list(each)
+        if not all(map(self._is_like_the_example, batches)):
+            return None
+        return Examples.of([torch.cat(column) for column in zip(*batches, strict=True)])
+
+    def final_batch_size(self) -> int:
+        """For measuring the result in torch. A large one saves time, if it is seen to make no difference."""
+        recipe, model = self._recipe, self._recipe.new_model()
+        times, (inputs, targets) = math.ceil(_LARGE_BATCH / size_of(recipe.example)), recipe.example
+        with inspecting(model, recipe.random_seed), suppress(Exception):  # the user's code may refuse in any way
+            small, large = (
+                recipe.objective(model, (torch.cat([inputs] * n), torch.cat([targets] * n))) for n in (1, times)
+            )
+            if self._monitored and small.isclose(large, rtol=1e-4):
+                return times * len(inputs)
+        return recipe.val.batch_size
 
     def can_run(self, core: GrowerCore) -> bool:
         """With the seeds that are planted now."""
@@ -98,12 +124,21 @@ class CompiledSteps:
             held = self._held(core)
             self._design.plan(held, True, size_of(self._recipe.example))
             self._design.plan(tuple(each if each and each.is_blended else None for each in held), False, 0)
-            if self._recipe.options.on_step:  # which may have changed a number that the model reads
-                check_host(self._design, self._recipe.new_model(), self._recipe.example)
+            if self._recipe.options.on_step:
+                self._look_again()
         except Unsupported as reason:
             _fall_back(self._recipe, reason)
             return False
         return True
+
+    def _look_again(self) -> None:
+        """`on_step` may have changed a number that the model reads, or the data."""
+        recipe, model = self._recipe, self._recipe.new_model()
+        check_host(self._design, model, recipe.example)
+        self._monitored = self._read_monitored(model)
+        with seeded_everywhere("sample"):
+            if not self._is_like_the_example(recipe.new_feed().take(torch.zeros(1, dtype=torch.long))):
+                raise Unsupported("the training examples have changed their shape")
 
     def train(
         self,

@@ -19,7 +19,6 @@ from esper.user.plain_loop import PlainLoop
 from esper.user.recipe import Recipe
 from esper.user.result import Result
 
-_SMALL_MODEL_BATCH = 512
 _OF_THE_TWIN = {"ungrown": "quality", "ungrown_loss": "loss", "ungrown_train_loss": "train_loss"}
 
 
@@ -150,8 +149,8 @@ class Growing:
         recipe, grower = self._recipe, self._loop.grower
         validator, same_data = copy.copy(grower.validator), recipe.monitor.is_whole
         validator.batches = recipe.val
-        if isinstance(self._loop, PlainLoop) and self._loop.compiled:  # so it is small, and treats examples apart
-            validator.batches = replace(recipe.val, batch_size=max(recipe.val.batch_size, _SMALL_MODEL_BATCH))
+        if isinstance(self._loop, PlainLoop) and self._loop.compiled:
+            validator.batches = replace(recipe.val, batch_size=self._loop.compiled.final_batch_size())
         delivery = grower.detach(validator)
         weights = read_weights(recipe.template, recipe.constant)
         entry = Candidate(step=0, score=0, loss=grower.rows[0]["loss"], weights=weights, plan=[], seeds=[])

@@ -78,6 +78,7 @@ class _Subset:
 
 class Suite(IndexedTask):
     hosts_differ = True
+    data_sets = tuple(each.name for each in DATA_SETS)
     eval_batch_size = 256
 
     def __init__(self, config: GrowthConfig) -> None:
