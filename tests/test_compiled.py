@@ -404,6 +404,17 @@ def test_auto_gives_each_host_the_engine_that_can_take_it(caplog):
         GrowthEnv(small_config(*overrides, "env.engine=compiled"))
 
 
+def test_a_host_with_a_hook_on_a_weight_goes_to_the_loop(monkeypatch):
+    def masked(*_):
+        host = pooled_cnn(2, 4)
+        host.head.weight.register_hook(torch.zeros_like)
+        return host
+
+    monkeypatch.setattr(Synthetic, "new_host", masked)
+    choice = GrowthEnv(small_config(*synthetic())).setup.choice
+    assert choice.name == "loop" and choice.why.count("hook on its gradient") == 2
+
+
 def test_auto_leaves_a_large_host_to_torch(caplog, monkeypatch):
     assert GrowthEnv(small_config(*synthetic())).setup.choice.name == "compiled"
     monkeypatch.setattr(Synthetic, "new_host", lambda *_: pooled_cnn(2, 4, (256, 512, 8)))

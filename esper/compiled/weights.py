@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from esper.compiled.format import ADAM, LANES, SEGMENT
 from esper.compiled.ops import Unsupported
+from esper.growth.hosts import has_gradient_hook
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
-_GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")  # torch has no public way to list them
 
 
 def float_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -124,8 +124,7 @@ def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
         raise Unsupported("the optimizer has a hook")
     if (step := vars(optimizer).get("step")) and not _is_a_schedulers(step, type(optimizer).step):
         raise Unsupported("the optimizer's `step` has been replaced")
-    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-    if any(getattr(weight, name, None) for weight in weights for name in _GRADIENT_HOOKS):
+    if any(has_gradient_hook(weight) for group in optimizer.param_groups for weight in group["params"]):
         raise Unsupported("a weight has a hook on its gradient")
     for option in ("amsgrad", "maximize"):
         if any(group[option] for group in optimizer.param_groups):

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-import torch
 from torch import Tensor, nn
 
 from esper.common.randomness import seeded
@@ -26,7 +25,6 @@ class Designs:
             getattr(type(task), each) is not getattr(IndexedTask, each) for each in ("train_batches", "eval_batches")
         ):
             raise Unsupported("the task makes its own batches")
-        check_optimizer(task.build_optimizer([nn.Parameter(torch.zeros(1))]))
         self._task, self._catalog_of = task, catalog_of
         self._lowered: dict[int, Design] = {}
 
@@ -40,8 +38,9 @@ class Designs:
         task, objective = self._task, self._task.objective_of(instance)
         if type(objective) is not Classification and not isinstance(objective, Regression):
             raise Unsupported("the loss is neither a plain cross-entropy nor a squared error")
-        example = _example(task, instance)
-        design = Design(_host(task, instance), objective, example, self._catalog_of(instance), task.config.growth)
+        host, example = _host(task, instance), _example(task, instance)
+        check_optimizer(task.build_optimizer(list(host.parameters())))
+        design = Design(host, objective, example, self._catalog_of(instance), task.config.growth)
         lower_every_seed(design)
         check_host(design, _host(task, replace(instance, seed=instance.seed + 1)), example)  # all instances share it
         return design

@@ -15,6 +15,7 @@ from esper.engines.packing import ADAM_DEFAULTS
 from esper.engines.stacked_layers import Unfusable
 from esper.engines.stacking import Stacked
 from esper.growth.catalog import Catalog
+from esper.growth.hosts import has_gradient_hook
 from esper.growth.reports import Seeds
 from esper.growth.sites import Kind
 from esper.tasks.base import Task
@@ -35,6 +36,8 @@ def why_unfusable(task: Task, catalog: Catalog) -> str | None:
         return "the host's optimizer is not plain Adam"
     if settings["weight_decay"] or settings["amsgrad"] or settings["maximize"]:
         return "the host's optimizer is not plain Adam"
+    if any(map(has_gradient_hook, hosts[0].parameters())):
+        return "a weight has a hook on its gradient"
     subject = "the host"
     try:
         with seeded("fusion check", device=task.device), torch.no_grad():

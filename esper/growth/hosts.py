@@ -138,3 +138,8 @@ def write_weights(module: nn.Module, weights: Mapping[str, Tensor]) -> None:
     for name, buffer in module.named_buffers():
         if name in weights:  # a buffer may be a cache that has changed its size
             buffer.data = weights[name].to(buffer.device, copy=True)
+
+
+def has_gradient_hook(weight: Tensor) -> bool:
+    """Torch has no public way to ask, and a copy of the weight has none."""
+    return any(getattr(weight, name, None) for name in ("_backward_hooks", "_post_accumulate_grad_hooks"))
