@@ -49,7 +49,7 @@ def tuned_rates(data_set: DataSet, kind: str) -> list[str]:
         for n, (d, rows, w) in enumerate(cells)
         for rate in range(len(GRID))
     ]
-    config = load_config("task=suite", "slots=one", "actions.blueprints=[widen_small]", "env.num_envs=42")
+    config = load_config("task=suite", "slots=one", "actions.blueprints=[widen_small]", "env.num_envs=56")
     with GrowthEnv(config, AtEachRate(config)) as env:
         quality = run_episodes(env, NoGrowth(), instances, "validation")[0].quality.numpy()
     best = best_rates(quality.reshape(len(depths), len(TRAIN_ROWS), len(widths), len(GRID)))

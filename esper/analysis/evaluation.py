@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from rich.console import Console
 from rich.table import Table
@@ -27,13 +28,19 @@ from esper.tasks.base import Split
 
 def compared(results: dict[str, Played], counts: Tensor, data_sets: Sequence[str | None]) -> dict[str, Any]:
     """Over the `[policy, instance]` pairs that count. Each data set weighs the same, or else each instance."""
-    names = [data_sets[number] or number for number in range(len(data_sets))]
-    units = list(dict.fromkeys(name for name, used in zip(names, counts.any(0), strict=True) if used))
-    member = torch.tensor([[name == unit for unit in units] for name in names]).double()
+    units, unit_of = np.unique(np.array(data_sets) if any(data_sets) else range(len(data_sets)), return_inverse=True)
+
+    def summed(values: Tensor) -> Tensor:
+        return (
+            torch.zeros(len(counts), len(units)).double().index_add(1, torch.tensor(unit_of), values.double() * counts)
+        )
+
+    pairs = summed(counts)
+    used = pairs.any(0)
 
     def by_unit(values: Tensor) -> Tensor:
         """`[policy, unit]`, with NaN where nothing counts."""
-        return (values.double() * counts) @ member / (counts.double() @ member)
+        return (summed(values) / pairs)[:, used]
 
     def mean(values: Tensor) -> float:
         return by_unit(values).nanmean(0).mean().item()
@@ -51,7 +58,9 @@ def compared(results: dict[str, Played], counts: Tensor, data_sets: Sequence[str
             "probability_of_improvement": (mean(gaps.sign()) + 1) / 2,  # a tie counts half
         }
         if any(data_sets):
-            row["lead_by_data_set"] = dict(sorted(zip(units, by_unit(gaps).nanmean(0).tolist(), strict=True)))
+            row["lead_by_data_set"] = dict(
+                zip(units[used.numpy()].tolist(), by_unit(gaps).nanmean(0).tolist(), strict=True)
+            )
         table[key] = row
     return {"instances": int(counts.any(0).sum()), "controllers": table}
 
@@ -89,6 +98,8 @@ def evaluate(config: EvaluateConfig, job: Job) -> None:
             for fold in folds
         ]
     )
+    if task.data_sets:
+        unseen |= torch.tensor([each["name"] != config.task.name for each in trained_on])[:, None]
     evaluation: dict[str, Any] = {
         "format": FORMAT,
         "task": config.task.name,

@@ -67,10 +67,8 @@ def _refusal(name: str, reason: Unsupported) -> EsperError:
 
 def _compiled(architectures: Architectures) -> EngineChoice:
     task, config = architectures.task, architectures.task.config.env
-    designs, threads = (
-        Designs(task, architectures.catalog_of),
-        usable_cores() if config.workers == "auto" else config.workers,
-    )
+    designs = Designs(task, architectures.catalog_of)
+    threads = usable_cores() if config.workers == "auto" else config.workers
     assert isinstance(task, IndexedTask)
     build: Callable[[], Engine] = partial(CompiledEngine, task, designs.of, threads)
     routes: dict[int, str] = {}
