@@ -183,7 +183,9 @@ def precision() -> None:
     """Whether bfloat16 changes the final scores, on Fashion-MNIST with the heuristic."""
     scores = []
     for name in ("bfloat16", "float32"):
-        with esper.GrowthEnv(esper.load_config("task=fashion_mnist", f"env.precision={name}")) as env:
+        with esper.GrowthEnv(
+            esper.load_config("task=fashion_mnist", "env.engine=fused", f"env.precision={name}")
+        ) as env:
             instances = env.instances("validation", range(16))
             scores.append(run_episodes(env, env.controller("heuristic"), instances, "validation")[0].score)
     row("score in bfloat16 minus float32, 16 instances", "within noise", f"**{paired_lead(scores[0] - scores[1])}**")
