@@ -91,7 +91,7 @@ DATA_SETS = (
     _keel("satimage", 2),
     _keel("texture", 2),
     _keel("phoneme", 2),
-    DataSet("fortunes", 2, sources.fortunes, ("transformer",), weight=1),  # an episode costs as much as twenty others
+    DataSet("fortunes", 2, sources.fortunes, ("transformer",), weight=1),  # its episodes need torch, and are slow
 )
 
 

@@ -133,10 +133,16 @@ class Suite(IndexedTask):
         return Regression() if Host.of(instance).data_set.is_regression else self.objective
 
     def rate_scale(self, instance: Instance) -> float:
-        """A width between those that were tuned gets a rate between theirs."""
+        """A width between two that were tuned gets a rate between theirs.
+
+        Rates far apart are two separate optima with nothing good between them, so then it gets the nearer width's.
+        """
         host = Host.of(instance)
         tuned = _rates()[host.data_set.name, host.kind, host.depth, TRAIN_ROWS[instance.variant]]
-        return math.exp(np.interp(math.log(host.width), np.log([*tuned]), np.log([*tuned.values()]))) / USUAL_RATE
+        place, rates = np.interp(math.log(host.width), np.log([*tuned]), range(len(tuned))), [*tuned.values()]
+        below, above = rates[math.floor(place)], rates[math.ceil(place)]
+        rate: float = below * (above / below) ** (place % 1) if 0.1 < above / below < 10 else rates[round(place)]
+        return rate / USUAL_RATE
 
     def _shape(self, instance: Instance) -> Shape:
         data_set, kind, depth, width = Host.of(instance)
