@@ -1,6 +1,7 @@
 import json
 import logging
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -115,7 +116,9 @@ def module_and_rollout():
 def test_reward_normalization_scales_in_place_and_keeps_the_raw_rewards(module_and_rollout):
     module, rollout = module_and_rollout
     paired, raw = rollout.reward.clone(), rollout.raw_reward.total
-    RewardNormalization().on_train_batch_start(None, module, rollout, 0)
+    env = small_env()
+    env.start(env.instances("train", [0]))
+    RewardNormalization().on_train_batch_start(Mock(datamodule=Mock(env=env)), module, rollout, 0)
     torch.testing.assert_close(rollout.reward, paired / paired.std(correction=0))
     assert rollout.raw_reward.total.equal(raw)
 
