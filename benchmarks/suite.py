@@ -24,7 +24,8 @@ from esper.tasks.suite.data import DATA_SETS, DataSet
 from esper.tasks.suite.hosts import KINDS
 from esper.tasks.suite.task import RATES, TRAIN_ROWS, USUAL_RATE, Host, Suite
 
-GRID = 0.0005 * 3.0 ** np.arange(7)
+GRID = 0.0005 * 3.0 ** np.arange(-2, 7)
+MLP_ONLY = 2  # the lowest rates, which keep a wide MLP from learning a few hundred rows by heart
 INSTANCES_OF_A_SET = 8
 
 
@@ -42,17 +43,18 @@ def tuned_rates(data_set: DataSet, kind: str) -> list[str]:
     """The widths go on to twice the widest instance's, as the controls build hosts that wide."""
     depths, widths = KINDS[kind].depths, [*KINDS[kind].widths, 2 * KINDS[kind].widths[-1]]
     cells = list(itertools.product(depths, range(len(TRAIN_ROWS)), widths))
+    tried = range(0 if kind == "mlp" else MLP_ONLY, len(GRID))
     instances = [
         Instance(
             derive_seed("rates", n), rows + len(TRAIN_ROWS) * rate, n % 16, Host(data_set, kind, d, w).architecture
         )
         for n, (d, rows, w) in enumerate(cells)
-        for rate in range(len(GRID))
+        for rate in tried
     ]
     config = load_config("task=suite", "slots=one", "actions.blueprints=[widen_small]", "env.num_envs=56")
     with GrowthEnv(config, AtEachRate(config)) as env:
         quality = run_episodes(env, NoGrowth(), instances, "validation")[0].quality.numpy()
-    best = best_rates(quality.reshape(len(depths), len(TRAIN_ROWS), len(widths), len(GRID)))
+    best = best_rates(quality.reshape(len(depths), len(TRAIN_ROWS), len(widths), len(tried)), GRID[tried])
     return [
         f"{data_set.name},{kind},{depth},{rows},{' '.join(map(str, widths))},{' '.join(f'{r:.2g}' for r in rates)}"
         for depth, of_depth in zip(depths, best, strict=True)
@@ -60,17 +62,17 @@ def tuned_rates(data_set: DataSet, kind: str) -> list[str]:
     ]
 
 
-def best_rates(quality: np.ndarray) -> np.ndarray:
+def best_rates(quality: np.ndarray, grid: np.ndarray) -> np.ndarray:
     """From `[depth, rows, width, rate]`. A single run is noisy, so the next widths and the other depth count half."""
     shortfall = (quality - quality.max(-1, keepdims=True)).clip(min=-20)
     padded = np.pad(shortfall + shortfall[::-1] / 2, [(0, 0), (0, 0), (1, 1), (0, 0)])
     pooled = padded[:, :, 1:-1] + (padded[:, :, :-2] + padded[:, :, 2:]) / 2
     peak = pooled.argmax(-1)
     below, at, above = (
-        np.take_along_axis(pooled, (peak + s).clip(0, len(GRID) - 1)[..., None], -1)[..., 0] for s in (-1, 0, 1)
+        np.take_along_axis(pooled, (peak + s).clip(0, len(grid) - 1)[..., None], -1)[..., 0] for s in (-1, 0, 1)
     )
     vertex = (below - above) / (2 * (below - 2 * at + above) - 1e-9)  # of the parabola through the three
-    return GRID[0] * 3 ** (peak + vertex).clip(0, len(GRID) - 1)
+    return grid[0] * 3 ** (peak + vertex).clip(0, len(grid) - 1)
 
 
 def rates() -> None:
