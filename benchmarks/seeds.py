@@ -115,7 +115,7 @@ def run(side: Side, rate: float, pool: str, index: int) -> dict[str, float]:
     ):
         episodes = play(env.start(env.instances(pool, [index]), [plan]), FixedSchedules([schedule]))
         quality = episodes.measure_whole("test" if pool == "held_out" else "validation")[1][0, 0].item()
-    host, added = int(episodes.host_parameters), int(episodes.added_parameters)
+    host, added = int(episodes.facts.parameters), int(episodes.added_parameters)
     write_json(
         path,
         {"quality": quality, "host": host, "added": added, "rent": episodes.rent(episodes.added_parameters).item()},

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Synthetic, command, grow, small_config, synthetic
+from helpers import Synthetic, accuracy, command, grow, small_config, synthetic
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -213,7 +213,8 @@ def test_cross_entropy_clipping_and_adam_with_groups_and_a_schedule(kind, clip, 
         for group, lr in zip(optimizer.param_groups, (0.01, 0.03), strict=True):
             group["lr"] = lr * factor
         (loss := cross_entropy(host, part)).backward()
-        expected.append([loss.item(), nn.utils.clip_grad_norm_(host.parameters(), clip or torch.inf).item()])
+        norm = nn.utils.clip_grad_norm_(host.parameters(), clip or torch.inf)
+        expected.append([loss.item(), norm.item(), accuracy(host(part[0]), part[1]) / 100])
         optimizer.step()
         optimizer.zero_grad()
     torch.testing.assert_close(torch.from_numpy(readings.minibatches[0]), torch.tensor(expected), atol=1e-5, rtol=1e-4)

@@ -34,7 +34,7 @@ def test_every_controller_acts_legally_within_the_budget(name, limits):
         ],
         1,
     ).sum(-1)
-    assert used.max() <= episodes.budget.min()
+    assert used.max() <= episodes.facts.budget.min()
     assert not limits or set(state.tempo[state.blended & ~state.fading].tolist()) <= {5}
 
 

@@ -16,9 +16,10 @@ from esper.analysis.lives import count_outcomes, outcome_table
 from esper.dashboard import build_workspace
 from esper.env.episodes import Moment
 from esper.lifecycle.actions import Op
+from esper.reporting import charts
 from esper.reporting.findings import diagnose
 from esper.reporting.metrics import METRICS, SECTIONS, definition, markdown
-from esper.reporting.run_folder import read_rows
+from esper.reporting.run_folder import RunFolder, read_rows
 
 HEALTHY = read_rows(Path(__file__).parent / "fixtures" / "default_metrics.csv")  # from `python -m esper.run`
 MARKUP = "<img src=x onerror=alert(1)></script><b>x</b>"
@@ -233,3 +234,10 @@ def test_the_report_draws_in_a_browser_offline_and_shows_users_text_as_text(swee
         events = [json.loads(entry["message"])["message"] for entry in browser.get_log("performance")]
         urls = [event["params"]["request"]["url"] for event in events if event["method"] == "Network.requestWillBeSent"]
         assert urls and not [url for url in urls if url.startswith(("http", "ws"))]
+
+
+def test_the_learning_curve_is_smoothed_over_its_raw_values(tmp_path):
+    rows = [{"env_steps": step, "episode/gain": step + 30 * (step % 3 - 1)} for step in range(20)]
+    run = RunFolder(tmp_path, {}, rows, {}, {}, {})
+    raw, smooth = charts.curve(definition("episode/gain"), {"run": run})["data"]
+    assert raw["y"] == [row["episode/gain"] for row in rows] and smooth["y"][1:-1] == list(range(1, 19))

@@ -70,6 +70,7 @@ def test_whole_episodes_equal_the_loop(host, engine):
     assert_same_losses(fast, loop)
     for name in ("train_loss", "gradient_norm", "movement", "sensors"):
         torch.testing.assert_close(getattr(fast.now, name), getattr(loop.now, name), atol=5e-3, rtol=5e-3)
+    torch.testing.assert_close(fast.train_quality, loop.train_quality, atol=2.1, rtol=0)  # one example in 48
     # In an env that has drifted, one of the 256 validation examples may change sides.
     apart = (fast.ledger.contribution - loop.ledger.contribution).abs().amax(1).sort().values
     assert apart[-2] < 0.11 and apart[-1] < 0.4

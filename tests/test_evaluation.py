@@ -17,7 +17,8 @@ from esper.analysis.controls import _setting, find_tuned, tune
 from esper.analysis.evaluation import evaluate
 from esper.analysis.lever_tests import SENSORS, friedman, levers
 from esper.analysis.outcomes import Outcomes, run_episodes
-from esper.analysis.statistics import paired_lead
+from esper.analysis.statistics import Lead, Units, paired_lead
+from esper.analysis.summary import summarize
 from esper.common.errors import EsperError
 from esper.config.job import Job
 from esper.config.loading import compose, load_config, validate
@@ -29,6 +30,9 @@ from esper.controllers.policy_files import read_checkpoint
 from esper.controllers.tamiyo import PolicyController
 from esper.env.vector import GrowthEnv
 from esper.growth.blueprints import BLUEPRINTS
+from esper.reporting.page import write_report
+
+FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def call(function, schema, folder, *overrides):
@@ -41,6 +45,43 @@ def test_the_interval_matches_theory_and_widens_with_the_policy_seeds():
     assert (lead.low, lead.high) == pytest.approx(stats.norm.interval(0.95, gaps.mean(), stats.sem(gaps)), abs=0.01)
     across_seeds = paired_lead(gaps + torch.tensor([[-1.0], [0], [1]]))
     assert across_seeds.mean == pytest.approx(lead.mean) and across_seeds.high - across_seeds.low > 1
+
+
+def test_intervals_of_few_units_cover_as_often_as_they_claim():
+    samples = torch.randn(300, 10, generator=torch.Generator().manual_seed(0))
+    assert 0.92 < np.mean([lead.low < 0 < lead.high for lead in map(paired_lead, samples)]) < 0.98
+    assert str(paired_lead(torch.arange(9.0))) == "+4.00"
+
+
+def test_instances_that_share_generated_data_are_resampled_together():
+    env = small_env()
+    labels = [env.setup.task.unit_of(each) for each in env.instances("validation", range(128))]
+    units = Units(labels)
+    luck = torch.randn(16, generator=torch.Generator().manual_seed(0))
+    gaps = luck[[units.labels.index(label) for label in labels]]
+    assert len(units.labels) == 16 and units.lead(gaps) == pytest.approx(paired_lead(luck))
+
+
+def test_a_runs_summary_reads_no_test_data(monkeypatch):
+    env, asked = small_env(), set()
+    rows = env.setup.task.eval_rows
+    monkeypatch.setattr(env.setup.task, "eval_rows", lambda instance, split: asked.add(split) or rows(instance, split))
+    summary = summarize(env, env.controller("random"), 4)
+    assert asked == {"monitor", "validation"} and summary["lead"]["none"]["score"]["low"] is None
+
+
+def test_format_1_summaries_and_evaluations_are_still_reported(tmp_path):
+    write_report([FIXTURES / "run_v1", FIXTURES / "evaluation_v1"], tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    summary = json.loads((FIXTURES / "run_v1/summary.json").read_text())
+    lead = json.loads((FIXTURES / "evaluation_v1/evaluation.json").read_text())["controllers"]["none"]
+    assert "Test data, 2 fresh" in page and f"<td>{summary['test']['random']['score']:.2f}</td>" in page
+    assert str(Lead(lead["lead"], lead["lead_low"], lead["lead_high"])) in page
+
+
+def test_a_folder_without_a_finished_run_is_refused(tmp_path):
+    with pytest.raises(EsperError, match=r"No run in .* has finished"):
+        call(evaluate, EvaluateConfig, tmp_path / "out", f"checkpoint={tmp_path}")
 
 
 def test_the_search_finds_a_planted_optimum_in_noise(monkeypatch):
@@ -90,7 +131,6 @@ def test_evaluation_of_two_checkpoints_against_freshly_tuned_controls(tmp_path):
     assert list(rows) == ["policy", "none", "random", "plateau", "heuristic", "fixed", "largest", "static", "search"]
     for row in rows.values():
         assert row["lead"] == pytest.approx(rows["policy"]["score"] - row["score"], abs=1e-4)
-        assert row["lead_low"] <= row["lead"] <= row["lead_high"]
     assert rows["policy"]["probability_of_improvement"] == 0.5
     assert rows["none"]["score"] == rows["none"]["quality"] and rows["largest"]["added_params"] == 792
     assert rows["static"]["added_params"] == rows["policy"]["added_params"]
@@ -152,7 +192,7 @@ def test_a_tuned_control_knows_its_data_by_content(tmp_path):
 
 
 def test_a_version_1_tuned_control_takes_its_setting_from_its_folder(tmp_path):
-    folder = Path(__file__).parent / "fixtures" / "tuned_v1"
+    folder = FIXTURES / "tuned_v1"
     assert find_tuned(load_config("debug=smoke", "reward.rent=3"), "heuristic", folder).rules
     assert find_tuned(load_config("debug=smoke"), "heuristic", folder) is None
     shutil.copy(folder / "heuristic.yaml", tmp_path)
@@ -185,15 +225,17 @@ def test_levers_puts_every_head_through_its_filters(tmp_path):
 def test_a_levers_p_value_is_corrected_for_the_number_of_levers(tmp_path, monkeypatch):
     def trials(*shifts):
         return {
-            n: lever_tests._Trial(np.arange(6.0) * (1 + shift), np.zeros((1, 6)), 0) for n, shift in enumerate(shifts)
+            n: lever_tests._Trial(np.arange(6.0) * (1 + shift), np.zeros((1, 6)), np.arange(6) == 0)
+            for n, shift in enumerate(shifts)
         }
 
-    monkeypatch.setattr(lever_tests, "_trials", lambda config: {"slot": trials(0, 1, 2), "tempo": trials(0, 0, 0)})
+    same = dict(zip(("wait", "hold", "fossilize"), trials(0, 0, 0).values(), strict=True))
+    monkeypatch.setattr(lever_tests, "_trials", lambda config: {"slot": trials(0, 1, 2), "op": same})
     call(levers, LeversConfig, tmp_path)
     results = json.loads((tmp_path / "levers.json").read_text())["levers"]
     # Five instances rank three values alike and one ties, so Friedman's statistic is 10, on two degrees of freedom.
     assert results["slot"]["p"] == pytest.approx(2 * np.exp(-10 / 2)) and results["slot"]["verdict"] == "unseen"
-    assert (results["tempo"]["p"], results["tempo"]["verdict"]) == (1, "noise")
+    assert (results["op"]["p"], results["op"]["verdict"]) == (1, "noise")
 
 
 def test_the_shipped_policy_is_the_default_only_on_feature_maps_with_blueprints_it_knows(monkeypatch):

@@ -56,7 +56,7 @@ def test_the_penalty_reaches_the_buffer(monkeypatch):
     env = small_env("reward=sparse", "env.group_size=1")
     instances = env.instances("train", range(2))
     poison(monkeypatch, env, instances[0], at_step=3)
-    rollout = collect(env, Tamiyo(PolicySpec.of(env.config.policy, env.setup.catalog.names)), instances)
+    rollout = collect(env, Tamiyo(PolicySpec.of(env.config.policy, [env.setup.catalog])), instances)
     assert rollout.reward[:, 3].tolist() == [-10, 0]
 
 

@@ -17,7 +17,7 @@ from torchmetrics.classification import MulticlassF1Score
 import esper
 from esper.controllers.simple import NoGrowth
 from esper.env.episodes import play
-from esper.growth.features import BASE_FEATURES, SITE_FEATURES
+from esper.growth.features import BASE_FEATURES, SITE_FEATURES, TASK_FEATURES
 
 
 def loss(model, batch):
@@ -249,3 +249,24 @@ def test_a_controller_of_your_own_gets_the_sensors_and_features_of_its_own_step(
         grower.step()
     assert [each.features.base[0, BASE_FEATURES.index("progress")] for each in kept] == [0, 0.25, 0.5, 0.75]
     assert all(each.features.sites[0, 0, SITE_FEATURES.index("live_units")] > 0 for each in kept)
+
+
+def test_each_interface_tells_the_controller_what_it_knows_of_the_task():
+    class Keeper(NoGrowth):
+        def reset(self, observation):
+            read = dict(zip(TASK_FEATURES, observation.features.task[0].tolist(), strict=True))
+            kept.append([10 ** read[name] for name in ("log_examples", "log_classes", "log_host_parameters")])
+
+    kept, data = [], (torch.randn(100, 8), torch.arange(100) % 3)
+    model, loss = (
+        nn.Sequential(nn.Linear(8, 4), nn.ReLU(), nn.Linear(4, 3)),
+        lambda m, b: F.cross_entropy(m(b[0]), b[1]),
+    )
+    for train in (data, DataLoader(TensorDataset(*data), 10)):
+        esper.grow(model, train, data, steps=1, controller=Keeper(), compare=False, progress=False)
+    for examples in (70, None):
+        esper.Grower(model, loss, [data], steps=1, controller=Keeper(), train_examples=examples).finish()
+    expected = [[100, 3, 51], [100, 3, 51], [70, 1, 51], [torch.nan, 1, 51]]
+    torch.testing.assert_close(torch.tensor(kept), torch.tensor(expected), equal_nan=True)
+    with pytest.raises(esper.EsperError, match="train_examples"):
+        esper.Grower(model, loss, [data], steps=1, train_examples=0)

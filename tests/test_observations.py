@@ -1,23 +1,25 @@
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from gymnasium.vector import VectorEnv
-from helpers import action, small_env, synthetic
+from helpers import accuracy, action, small_env, synthetic
 
 from esper.common.errors import EsperError
+from esper.controllers.normalizer import Normalizer
 from esper.controllers.sampling import replayed
 from esper.controllers.tamiyo import FEATURES, PolicySpec, Tamiyo
 from esper.env.rollout import collect
-from esper.growth.features import BASE_FEATURES, SLOT_FEATURES, Features
+from esper.growth.features import BASE_FEATURES, SLOT_FEATURES, TASK_FEATURES, Features
 from esper.growth.plan import PlannedSeed
 from esper.growth.sensors import SENSORS, Moments, sensors_of
 from esper.lifecycle.actions import Op
 from esper.lifecycle.state import Stage
 
 CONSTANT = {
-    "last_action_success",
+    *("last_action_success", "has_classes", "log_steps"),
     *(f"stage_{name}" for name in ("unknown", "dormant", "pruned", "embargoed", "resetting")),
 }
 PROVOKED = (
@@ -33,7 +35,7 @@ def policy_and_rollout():
     torch.manual_seed(0)
     rollouts = []
     for env in (small_env(*PROVOKED), small_env(*synthetic(), *PROVOKED)):
-        policy = Tamiyo(PolicySpec.of(env.config.policy, env.setup.catalog.names))
+        policy = Tamiyo(PolicySpec.of(env.config.policy, [env.setup.catalog]))
         rollouts.append(collect(env, policy, env.instances("train", range(3))))
     return policy, type(rollouts[0]).cat(rollouts)
 
@@ -46,16 +48,18 @@ def test_the_observation_has_121_features_for_three_slots(policy_and_rollout):
 def test_every_feature_varies_and_receives_gradient(policy_and_rollout):
     policy, rollout = policy_and_rollout
     policy.learn_scales(rollout.features)
+    policy.trunk[0].reset_parameters()  # the task features' weights start at zero
     seen = Features(**vars(rollout.features))
-    for group in FEATURES:
+    for group in (*FEATURES, "costs"):
         setattr(seen, group, getattr(seen, group).clone().requires_grad_())
     decision, value, _ = policy(policy.read(seen), replayed(rollout.decision.action))
     (decision.log_prob.sum() + value.sum()).backward()
+    assert seen.costs.grad[seen.costs > 0].any()
     for group, names in FEATURES.items():
         values = getattr(seen, group)
         for name, column, gradient in zip(names, values.flatten(0, -2).T, values.grad.flatten(0, -2).T, strict=True):
             if not name.startswith("kind_"):
-                assert (column.std() == 0) == (name in CONSTANT), name
+                assert (column.min() == column.max()) == (name in CONSTANT), name
             assert gradient.abs().sum() > 0, name
 
 
@@ -92,6 +96,68 @@ def test_features_follow_their_formulas():
     assert slot["seed_params"] == pytest.approx(272 / 538)
     assert (slot["blend_duration"], slot["epochs_in_stage_norm"]) == pytest.approx((0.5, 0.2))
     assert slot["alpha_contribution_corr"] == pytest.approx(np.corrcoef([1, 2, 3], contributions[2:5])[0, 1], abs=1e-4)
+
+
+@pytest.mark.parametrize("engine", ["compiled", "fused", "loop"])
+def test_task_features_follow_their_formulas(engine):
+    env = small_env(f"env.engine={engine}", "task.optimizer.lr=1e-12")
+    task, instance = env.setup.task, env.setup.task.architectures()[0]
+    episodes, host = env.start([instance]), task.build_host(instance)
+    episodes.step(action(episodes, Op.WAIT))
+    seen = episodes.observe().features
+    read = dict(zip(TASK_FEATURES, seen.task[0].tolist(), strict=True))
+    trained = np.mean([accuracy(host(inputs), labels) for inputs, labels in task.train_batches(instance, 0)])
+    rows, quality, (entry, loss) = len(task.splits(instance).train), episodes.now.quality.item(), episodes.losses[0]
+    expected = {
+        "log_host_parameters": np.log10(538),
+        "log_examples_per_parameter": np.log10(rows / 538),
+        "log_classes": 1,
+        "log_steps": 1,
+        "train_accuracy": trained / 100,
+        "quality_above_chance": (quality - 10) / 90,
+        "log_error": np.log10(100 - quality),
+        "loss_fall_rate": (entry / loss).log10().item(),
+    }
+    assert trained != quality and {name: read[name] for name in expected} == pytest.approx(expected, abs=1e-5)
+    costs = dict(zip(episodes.catalog.names, seen.costs[0, 1].tolist(), strict=True))
+    assert (costs["conv_light"], costs["lora"]) == pytest.approx((272 / 538, 0))
+
+
+def test_a_classifier_can_be_judged_by_its_loss():
+    env = small_env("task.judged_by=loss")
+    episodes = env.start(env.instances("train", [0]))
+    episodes.step(action(episodes, Op.WAIT))
+    entry, loss = episodes.losses[0].tolist()
+    assert episodes.now.quality.item() == pytest.approx(100 * (1 - loss / entry), abs=1e-4)
+    assert episodes.train_quality.item() == pytest.approx(100 * (1 - episodes.now.train_loss.item() / entry), abs=1e-4)
+    assert episodes.facts.classes == 0 and env.setup.task.quality_name == "fall in loss (%)"
+
+
+def test_a_policy_reads_each_cost_by_its_blueprints_name():
+    ours, theirs = (small_env(f"actions.blueprints={names}") for names in ("[mixer,norm,depthwise]", "[norm,mixer]"))
+    policy = Tamiyo(PolicySpec.of(ours.config.policy, [ours.setup.catalog]))
+    costs = []
+    for env in (ours, theirs):
+        policy.adapt_to(env.setup.catalog.names)
+        costs.append(policy.read(env.start(env.instances("train", [0])).observe().features).costs)
+    assert costs[0].all() and costs[1][..., :2].equal(costs[0][..., :2]) and not costs[1][..., 2].any()
+
+
+def test_a_policy_can_ignore_all_that_tells_tasks_apart():
+    env = small_env(f"policy.ignore_features=[blueprint_costs,{','.join(TASK_FEATURES)}]")
+    policy = Tamiyo(PolicySpec.of(env.config.policy, [env.setup.catalog]))
+    rollout = collect(env, policy, env.instances("train", range(2)))
+    policy.learn_scales(rollout.features)
+    blind = replace(rollout.features, task=rollout.features.task + 1, costs=rollout.features.costs + 1)
+    ours, theirs = (policy(policy.read(each), replayed(rollout.decision.action)) for each in (rollout.features, blind))
+    assert ours[0].log_prob.equal(theirs[0].log_prob) and ours[1].equal(theirs[1])
+
+
+def test_an_unknown_feature_counts_as_its_mean():
+    normalizer = Normalizer(["log_examples"])
+    normalizer.update(torch.tensor([[2.0], [4.0]]))
+    normalizer.update(torch.tensor([[torch.nan]]))
+    assert normalizer.mean.item() == 3 and normalizer(torch.tensor([torch.nan])).item() == 0
 
 
 def test_sensors_against_known_answers():

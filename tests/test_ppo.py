@@ -22,7 +22,8 @@ from esper.training.ppo import Estimates, estimate_advantages, ppo_loss
 
 def new_policy(env, blueprints=None):
     torch.manual_seed(0)
-    return Tamiyo(PolicySpec.of(env.config.policy, blueprints or env.setup.catalog.names))
+    spec = PolicySpec.of(env.config.policy, [env.setup.catalog])
+    return Tamiyo(spec.model_copy(update={"blueprints": blueprints or spec.blueprints}))
 
 
 @pytest.fixture(scope="module")
@@ -185,6 +186,19 @@ def test_ppo_learns_a_toy_problem(tmp_path):
         "env.batches_per_step=1",
         "env.batch_size=8",
     )
-    run_here(tmp_path, "reward.function=test_ppo.only_the_last_slot", "trainer.max_epochs=25", *sizes)
+    run_here(tmp_path, "reward.function=test_ppo.only_the_last_slot", "trainer.max_epochs=25", "ppo.lr=1e-3", *sizes)
     returns = [row["episode/return"] for row in read_metrics(tmp_path)]
     assert returns[0] < 0 and np.mean(returns[-3:]) > 2.7  # of at most 3
+
+
+def test_a_head_that_is_switched_off_takes_its_value_or_else_the_next_legal_one():
+    heads = "policy.heads={blend:gate,dwell:1,seed_lr:2,alpha_target:0.7,tempo:3}"
+    env = small_env(heads, "actions.seed_lr=0.5", "env.episode_length=25", "env.lifecycle.unstable_fit=0")
+    policy = Tamiyo(PolicySpec.of(env.config.policy, [env.setup.catalog]))
+    rollout = collect(env, policy, env.instances("train", range(4)))
+    state = rollout.history.state
+    assert not rollout.decision.free[..., 3:].any() and rollout.decision.free[..., :3].any((0, 1)).all()
+    assert set(state.blend[state.active].tolist()) == {2} and set(state.seed_lr[state.active].tolist()) == {0.5}
+    rising = state.blended & ~state.fading
+    assert state.alpha_target[rising].unique().tolist() == pytest.approx([0.7])
+    assert state.tempo[rising].equal(torch.where(state.unstable[rising], 5.0, 3.0)) and state.unstable[rising].any()

@@ -41,7 +41,7 @@ def test_a_sweep_gives_a_folder_and_an_offline_wandb_run_for_each_job(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["outputs"]
     jobs = [path.parent for path in tmp_path.glob("outputs/*/*/summary.json")]
     assert len(jobs) == len({path.name for job in jobs for path in job.glob("wandb/offline-run-*/*.wandb")}) == 4
-    assert result.stdout.count("paired leads") == 4 and str(jobs[0]) in result.stdout
+    assert result.stdout.count("Validation data") == 4 and str(jobs[0]) in result.stdout
 
 
 def test_a_run_writes_its_metrics_summary_and_checkpoint(tmp_path):
@@ -108,7 +108,7 @@ def test_bad_values_are_named_before_any_training(tmp_path, overrides, named):
 @pytest.fixture
 def module_and_rollout():
     env = small_env()
-    policy = Tamiyo(PolicySpec.of(small_config().policy, env.setup.catalog.names))
+    policy = Tamiyo(PolicySpec.of(small_config().policy, [env.setup.catalog]))
     module = SimpleNamespace(policy=policy, metrics={}, total=lambda tensor: tensor)
     return module, collect(env, policy, env.instances("train", [0, 1]))
 

@@ -12,8 +12,8 @@ from test_run import run_here
 
 from esper.analysis.arena import Arena, Played
 from esper.analysis.controls import tune
-from esper.analysis.evaluation import compared, evaluate
-from esper.analysis.statistics import paired_lead
+from esper.analysis.evaluation import compared, evaluate, grown_by_kind
+from esper.analysis.statistics import Units, paired_lead
 from esper.callbacks.reward_normalization import RewardNormalization
 from esper.common.errors import EsperError
 from esper.config.loading import compose, load_config, validate
@@ -23,6 +23,7 @@ from esper.controllers.schedule import FixedSchedules, Planting
 from esper.env.episodes import play
 from esper.env.vector import GrowthEnv
 from esper.growth.catalog import count_parameters
+from esper.growth.plan import PlannedSeed
 from esper.tasks import cache
 from esper.tasks.base import Arrays, Instance
 from esper.tasks.suite import sources
@@ -163,14 +164,23 @@ def test_an_optional_seed_goes_only_where_it_fits(data):
 
 def test_scores_average_over_data_sets_and_over_the_policies_that_count():
     def played(*rows):
-        return Played(*[torch.tensor(rows)] * 6)
+        return Played(*[torch.tensor(rows)] * 7)
 
     results = {"policy": played([1.0, 3, 5, 10], [7.0, 7, 7, 20]), "none": played([0.0, 0, 0, 0])}
     counts = torch.tensor([[True, True, True, True], [False, False, False, True]])
-    row = compared(results, counts, ["a", "a", "a", "b"])["controllers"]["none"]
+    row = compared(results, Units(["a", "a", "a", "b"], counts))["controllers"]["none"]
     assert row["lead_by_data_set"] == {"a": 3, "b": 15} and row["lead"] == 9
-    assert (row["lead_low"], row["lead_high"]) == (3, 20)
-    assert paired_lead(torch.tensor([[2.0, torch.nan], [torch.nan, 4]])) == (3, 2, 4)
+    assert row["lead_low"] is row["lead_high"] is None
+    assert paired_lead(torch.tensor([[2.0, torch.nan], [torch.nan, 4]]).repeat(1, 5)) == (3, 2, 4)
+
+
+def test_what_was_grown_is_counted_for_each_kind_of_host():
+    widen, curve = PlannedSeed(site="width", blueprint="widen"), PlannedSeed(site="input", blueprint="curve")
+    plans = [[[widen, curve], [], []], [[widen], [curve], [widen]]]
+    assert grown_by_kind(plans, ["mlp", "mlp", "flat_1d"]) == {
+        "flat_1d": {"nothing": 0.5, "widen": 0.5},
+        "mlp": {"curve": 0.5, "nothing": 0.25, "widen": 0.5},
+    }
 
 
 @pytest.mark.slow
@@ -183,13 +193,16 @@ def test_each_policy_meets_the_controls_of_its_own_fold(data, tmp_path):
     kinds = [yaml.safe_load((tmp_path / f"tuned/{n}/fixed.yaml").read_text())["other_kinds"] for n in (0, 2)]
     assert "transformer" in kinds[0] and "transformer" not in kinds[1] and "flat_2d" in kinds[1]
 
-    checkpoints = f"checkpoint=[{tmp_path}/0/policy.safetensors,{tmp_path}/2/policy.safetensors]"
-    options = f"tuned_dir={tmp_path / 'tuned'}", "instances=17", "controls=[none,fixed,matched,largest,plateau]"
+    checkpoints = f"checkpoint={tmp_path}"
+    options = f"tuned_dir={tmp_path / 'tuned'}", "instances=17", "controls=[fixed,matched,largest,plateau,width_sweep]"
     call(evaluate, EvaluateConfig, tmp_path / "out", checkpoints, *options, "env.workers=1")
     evaluation = json.loads((tmp_path / "out/evaluation.json").read_text())
     unseen = evaluation["held_out"]["controllers"]["fixed"]["lead_by_data_set"]
     assert unseen.keys() == {each.name for each in DATA_SETS if each.fold != 1}
     assert evaluation["seen"]["controllers"]["matched"]["lead_by_data_set"].keys() == BY_NAME.keys()
+    assert [point["relative_size"] for point in evaluation["widths"]] == pytest.approx([1, 2, 4], rel=0.1)
+    page = (tmp_path / "out/report.html").read_text()
+    assert [page.count(title) for title in ("on each data set", "built at 1, 2 and 4", "policy grew")] == [3, 3, 1]
 
 
 @pytest.mark.slow

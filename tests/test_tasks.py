@@ -26,7 +26,7 @@ def test_the_mnist1d_family_keeps_eight_types_for_the_held_out_pool():
     assert not any(task.is_unseen(instance) for instance in pools["train"] + pools["validation"])
     assert sum(variant.unseen for variant in VARIANTS) == 8
     assert len({i.seed for instances in pools.values() for i in instances}) == 480
-    assert len({i.draw for instances in pools.values() for i in instances}) == 6
+    assert len({i.draw for instances in pools.values() for i in instances}) == 2 + 4 + 4  # no two pools share data
 
 
 def test_generating_mnist1d_leaves_the_global_rngs_alone(tmp_path, monkeypatch):

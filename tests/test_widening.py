@@ -164,7 +164,7 @@ def test_in_the_env_the_counterfactual_and_the_rent_are_those_of_the_delivered_m
     model, data = episodes.deliver(0), env.setup.task.splits(None).validation
     whole = accuracy(model(data.inputs), data.targets)
     assert episodes.standing.quality.item() == pytest.approx(whole) and episodes.ledger.contribution.all()
-    assert count_parameters(model) == episodes.host_parameters + episodes.added_parameters
+    assert count_parameters(model) == episodes.facts.parameters + episodes.added_parameters
     assert episodes.seed_flops > episodes.host_flops / 2 and episodes.now.sensors[0, 1].any()
     for slot, graft in enumerate(grafts_of(model).values()):
         graft.alpha = 0

@@ -14,3 +14,4 @@ optimizer: # the host's; seeds use Adam
 seed_lr: 0.01
 schedule: constant # or cosine, down to 0 at the episode's end; the seeds follow it
 warmup: 0.0 # the share of the episode over which the rates first rise from 0
+judged_by: accuracy # or loss: a classifier's quality is then the percent fall in its loss, as in a Grower

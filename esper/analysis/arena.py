@@ -30,12 +30,14 @@ _BUILT_WIDER = ("wider", "matched", "width_sweep")
 @dataclass
 class Played(Outcomes):
     seconds: Tensor  # [instance]: an equal share of the wall time
+    relative_size: Tensor  # [instance]: the final parameters over the host's
 
 
 class Arena:
     def __init__(self, config: EvaluateConfig, env: GrowthEnv, instances: Sequence[Instance], split: Split) -> None:
         self.config, self.env, self.instances, self.split = config, env, instances, split
         self._task, self._schedules = env.setup.task, dict[tuple[int | None, int], Played]()
+        self.plans: list[list[Plan]] = []  # what each policy grew on each instance
 
     def compare(self, checkpoints: Sequence[Path], folds: Sequence[int | None]) -> dict[str, Played]:
         """Each result is `[policy, instance]`, or has one row if no policy makes a difference to it.
@@ -48,6 +50,7 @@ class Arena:
             for name in ("fixed", "heuristic", "plateau")
         }
         grown = [self._play(policy) for policy in policies]
+        self.plans = [plans for _, plans in grown]
 
         def for_each_fold(name: str, play: Callable[[int | None, Tuned], Played]) -> list[Played]:
             played = {fold: play(fold, found) for fold, found in tuned[name].items() if found}
@@ -68,11 +71,11 @@ class Arena:
             "heuristic": partial(rules, "heuristic"),
             "fixed": partial(for_each_fold, "fixed", self._schedule),
             "largest": lambda: [self._play(NoGrowth(), [largest_plan(host) for host in self._hosts])[0]],
-            "static": lambda: [self._play(NoGrowth(), plans)[0] for _, plans in grown],
+            "static": lambda: [self._play(NoGrowth(), plans)[0] for plans in self.plans],
             "search": partial(for_each_fold, "fixed", self._search),
             "wider": lambda: [self._doubled],
             "matched": lambda: [self._built_with(self._sizes + each.added_params) for each, _ in grown],
-            "width_sweep": lambda: [best_of([self._ungrown, self._doubled, self._built_with(4 * self._sizes)])],
+            "width_sweep": lambda: [best_of(self.widths)],
         }
         has_widths = self._task.resized(self.instances[0], 1) is not None
         usual = [key for key in get_args(ControlName) if has_widths or key not in _BUILT_WIDER]
@@ -98,7 +101,7 @@ class Arena:
         start = time.perf_counter()
         outcomes, grown = run_episodes(self.env, controller, instances or self.instances, self.split, plans)
         seconds = torch.full_like(outcomes.score, (time.perf_counter() - start) / len(self.instances))
-        return Played(**vars(outcomes), seconds=seconds), grown
+        return Played(**vars(outcomes), seconds=seconds, relative_size=1 + outcomes.added_params / self._sizes), grown
 
     @cached_property
     def _hosts(self) -> list[Architecture]:
@@ -116,15 +119,19 @@ class Arena:
     def _doubled(self) -> Played:
         return self._built_with(2 * self._sizes)
 
+    @cached_property
+    def widths(self) -> list[Played]:
+        """The hosts built with 1, 2 and 4 × their parameters."""
+        return [self._ungrown, self._doubled, self._built_with(4 * self._sizes)]
+
     def _built_with(self, parameters: Tensor) -> Played:
         """Each host built wider from the start. It pays the rent that seeds of its extra size and cost would."""
         pairs = zip(self.instances, parameters.tolist(), strict=True)
         wider = [self._task.resized(instance, size) or instance for instance, size in pairs]
-        played, reward = self._play(NoGrowth(), instances=wider)[0], self.config.reward
-        played.added_params = torch.tensor([self.env.setup.architectures.of(each).parameters for each in wider])
-        played.added_params -= self._sizes
-        rent = reward.rent * played.added_params / self._sizes
-        rent += reward.flops_rent * (played.flops / self._ungrown.flops - 1)
+        played = self._play(NoGrowth(), instances=wider)[0]
+        sizes = torch.tensor([self.env.setup.architectures.of(each).parameters for each in wider])
+        played.added_params, played.relative_size = sizes - self._sizes, sizes / self._sizes
+        rent = self.config.reward.rent_for(played.relative_size - 1, played.flops / self._ungrown.flops - 1)
         played.score, played.validation_score = played.score - rent, played.validation_score - rent
         return played
 

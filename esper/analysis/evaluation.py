@@ -1,68 +1,78 @@
 """`esper.evaluate`: the policies' lead over each control, on test data."""
 
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from rich.console import Console
 from rich.table import Table
 from scipy import stats
-from torch import Tensor
 
 from esper.analysis.arena import Arena, Played
-from esper.analysis.statistics import Lead, paired_lead
+from esper.analysis.statistics import FEWEST_UNITS, Lead, Units
+from esper.common.errors import EsperError
 from esper.common.files import write_json
-from esper.config.job import Job
+from esper.config.job import CHECKPOINT, Job
 from esper.config.loading import compose, validate
 from esper.config.schema import EvaluateConfig
 from esper.config.stored import inherit
 from esper.controllers.loading import SHIPPED_POLICY
 from esper.controllers.policy_files import read_checkpoint
 from esper.env.vector import GrowthEnv
+from esper.growth.plan import Plan
 from esper.reporting.page import write_report
 from esper.reporting.run_folder import FORMAT
 from esper.tasks.base import Split
 
+_MEANS = ("quality", "added_params", "relative_size", "flops", "seconds", "score")
 
-def compared(results: dict[str, Played], counts: Tensor, data_sets: Sequence[str | None]) -> dict[str, Any]:
-    """Over the `[policy, instance]` pairs that count. Each data set weighs the same, or else each instance."""
-    units, unit_of = np.unique(np.array(data_sets) if any(data_sets) else range(len(data_sets)), return_inverse=True)
 
-    def summed(values: Tensor) -> Tensor:
-        return (
-            torch.zeros(len(counts), len(units)).double().index_add(1, torch.tensor(unit_of), values.double() * counts)
-        )
-
-    pairs = summed(counts)
-    used = pairs.any(0)
-
-    def by_unit(values: Tensor) -> Tensor:
-        """`[policy, unit]`, with NaN where nothing counts."""
-        return (summed(values) / pairs)[:, used]
-
-    def mean(values: Tensor) -> float:
-        return by_unit(values).nanmean(0).mean().item()
-
+def compared(results: dict[str, Played], units: Units, widths: Sequence[Played] = ()) -> dict[str, Any]:
     table = {}
     for key, theirs in results.items():
         gaps = results["policy"].score - theirs.score
-        lead = paired_lead(by_unit(gaps))
+        lead = units.lead(gaps)
         row: dict[str, Any] = {
-            **{name: mean(getattr(theirs, name)) for name in ("quality", "added_params", "flops", "seconds", "score")},
+            **{name: units.mean(getattr(theirs, name)) for name in _MEANS},
             "lead": lead.mean,
             "lead_low": lead.low,
             "lead_high": lead.high,
-            "interquartile_mean": float(stats.trim_mean(theirs.score.expand_as(counts)[counts], 0.25)),
-            "probability_of_improvement": (mean(gaps.sign()) + 1) / 2,  # a tie counts half
+            "interquartile_mean": float(stats.trim_mean(theirs.score.expand_as(units.counts)[units.counts], 0.25)),
+            "probability_of_improvement": (units.mean(gaps.sign()) + 1) / 2,  # a tie counts half
         }
-        if any(data_sets):
+        if isinstance(units.labels[0], str):  # the names of data sets
             row["lead_by_data_set"] = dict(
-                zip(units[used.numpy()].tolist(), by_unit(gaps).nanmean(0).tolist(), strict=True)
+                sorted(zip(units.labels, units.means(gaps).nanmean(0).tolist(), strict=True))
             )
         table[key] = row
-    return {"instances": int(counts.any(0).sum()), "controllers": table}
+    curve = [{name: units.mean(getattr(each, name)) for name in ("relative_size", "quality")} for each in widths]
+    return {"instances": int(units.counts.any(0).sum()), "controllers": table} | ({"widths": curve} if curve else {})
+
+
+def grown_by_kind(plans: Sequence[Sequence[Plan]], kinds: Sequence[str]) -> dict[str, dict[str, float]]:
+    """The share of each kind's episodes that ended with each blueprint. `plans` is by policy and then by instance."""
+    episodes, counts = Counter(kinds), defaultdict[str, Counter[str]](Counter)
+    for of_policy in plans:
+        for kind, plan in zip(kinds, of_policy, strict=True):
+            counts[kind].update({seed.blueprint for seed in plan} or {"nothing"})
+    return {
+        kind: {name: times / (episodes[kind] * len(plans)) for name, times in sorted(counts[kind].items())}
+        for kind in sorted(counts)
+    }
+
+
+def _checkpoints(config: EvaluateConfig) -> list[Path]:
+    """A folder stands for the policy of each finished run in it."""
+    given = [config.checkpoint] if isinstance(config.checkpoint, Path) else config.checkpoint
+    if not given:
+        return [SHIPPED_POLICY]
+    found = {path: sorted(path.glob("**/policy.safetensors")) if path.is_dir() else [path] for path in given}
+    for path, inside in found.items():
+        if not inside:
+            raise EsperError(f"No run in {path} has finished. To evaluate one as it stands, name its {CHECKPOINT}.")
+    return [path for inside in found.values() for path in inside]
 
 
 def _in_the_setting_of(checkpoint: Path, config: EvaluateConfig, job: Job) -> EvaluateConfig:
@@ -79,7 +89,7 @@ def _in_the_setting_of(checkpoint: Path, config: EvaluateConfig, job: Job) -> Ev
 
 
 def evaluate(config: EvaluateConfig, job: Job) -> None:
-    checkpoints = [config.checkpoint] if isinstance(config.checkpoint, Path) else config.checkpoint or [SHIPPED_POLICY]
+    checkpoints = _checkpoints(config)
     if config.checkpoint:
         config = _in_the_setting_of(checkpoints[0], config, job)
     # Validation instances are for making choices, so they never see test data.
@@ -90,8 +100,10 @@ def evaluate(config: EvaluateConfig, job: Job) -> None:
     ]
     with GrowthEnv(config.without_fold(None) if len(set(folds)) > 1 else config) as env:
         task, instances = env.setup.task, env.instances(config.pool, range(config.instances))
-        results = Arena(config, env, instances, split).compare(checkpoints, folds)
-    data_sets = [task.data_set_of(instance) for instance in instances]
+        arena = Arena(config, env, instances, split)
+        results = arena.compare(checkpoints, folds)
+        widths = arena.widths if "width_sweep" in results else ()
+    labels = [task.unit_of(instance) for instance in instances]
     unseen = torch.tensor(
         [
             [task.is_unseen(each) or (fold is not None and task.fold_of(each) == fold) for each in instances]
@@ -106,11 +118,13 @@ def evaluate(config: EvaluateConfig, job: Job) -> None:
         "split": split,
         "seed": config.seed,
         "checkpoints": list(map(str, checkpoints)),
-        "policy_scores": results["policy"].score.mean(1).tolist(),
-        **compared(results, torch.ones_like(unseen), data_sets),
+        "policy_scores": [Units(labels).mean(scores) for scores in results["policy"].score],
+        "grown": grown_by_kind(arena.plans, [task.kind_of(instance) for instance in instances]),
+        **compared(results, Units(labels, torch.ones_like(unseen)), widths),
     }
     if unseen.any() and not unseen.all():
-        evaluation |= {"seen": compared(results, ~unseen, data_sets), "held_out": compared(results, unseen, data_sets)}
+        for name, counts in (("seen", ~unseen), ("held_out", unseen)):
+            evaluation[name] = compared(results, Units(labels, counts), widths)
     write_json(job.folder / "evaluation.json", evaluation)
     write_report([job.folder], job.folder / "report.html")
     _print(evaluation)
@@ -119,6 +133,7 @@ def evaluate(config: EvaluateConfig, job: Job) -> None:
 
 def _print(evaluation: dict[str, Any]) -> None:
     console = Console(markup=False, highlight=False)
+    console.print(f"\nA score is quality less rent. An interval needs {FEWEST_UNITS} instances that share no data set.")
     for title, part in (
         ("All", evaluation),
         ("Seen in training", evaluation.get("seen")),

@@ -1,6 +1,7 @@
 """Whether each lever is worth learning: does it matter, can the policy see it, and is it safe?"""
 
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,13 @@ from esper.env.episodes import Moment, play
 from esper.env.vector import GrowthEnv
 from esper.growth.features import SITE_FEATURES, SLOT_FEATURES
 from esper.growth.isolation import LEAK
+from esper.growth.sites import Role
 from esper.lifecycle.actions import CHOICES
 from esper.lifecycle.transitions import RAMPS
 from esper.reporting.run_folder import FORMAT
 
 SIGNIFICANCE, SENSOR_STEPS = 0.05, 15
+_USUAL_BLUEPRINTS = ("conv_light", "input_conv", "short_conv", "curve", "widen_small")  # a seed is the first that fits
 # Each is a measurement of the training, never a mere echo of the choice.
 SENSORS = {
     "op": "contribution",
@@ -42,10 +45,11 @@ SENSORS = {
 class _Trial:
     scores: np.ndarray  # [instance]
     readings: np.ndarray  # [step, instance]
-    rollbacks: int
+    rolled_back: np.ndarray  # [instance]
 
 
 def _trial(env: GrowthEnv, count: int, seeds: list[Planting], sensor: str) -> _Trial:
+    """The sensor is read at the first seed's slot."""
     episodes, readings = env.start(env.instances("validation", range(count))), []
     slot, column = seeds[0].slot if seeds else 0, (*SLOT_FEATURES, *SITE_FEATURES).index(sensor)
 
@@ -54,8 +58,8 @@ def _trial(env: GrowthEnv, count: int, seeds: list[Planting], sensor: str) -> _T
         readings.append(torch.cat([seen.slots, seen.sites], -1)[:, slot, column].numpy())
 
     play(episodes, FixedSchedules([seeds]), read)
-    rollbacks = int(Moment.stack(episodes.history, 1).rolled_back.sum())
-    return _Trial(episodes.standing.score.numpy(), np.stack(readings[:SENSOR_STEPS]), rollbacks)
+    rolled_back = Moment.stack(episodes.history, 1).rolled_back.any(1)
+    return _Trial(episodes.standing.score.numpy(), np.stack(readings[:SENSOR_STEPS]), rolled_back.numpy())
 
 
 def friedman(columns: list[np.ndarray]) -> float:
@@ -65,28 +69,40 @@ def friedman(columns: list[np.ndarray]) -> float:
     return float((stats.friedmanchisquare(*columns) if len(columns) > 2 else stats.wilcoxon(*columns)).pvalue)
 
 
+def _variants(env: GrowthEnv, count: int) -> dict[str, dict[Any, list[Planting]]]:
+    """A seed in the middle slot, and a widening if another slot takes one, with one lever changed at a time."""
+    sites, names, middle = env.setup.sites, env.setup.catalog.names, len(env.setup.sites) // 2
+    fits = torch.stack(
+        [env.setup.architectures.catalog_of(each).fits for each in env.instances("validation", range(count))]
+    )
+    if not fits[:, middle].any():
+        raise EsperError("No blueprint fits the middle slot. Raise env.param_budget, or choose other slots.")
+    usual = (*(name for name in _USUAL_BLUEPRINTS if name in names), *reversed(names))
+    widths = [slot for slot, site in enumerate(sites) if site.role is Role.WIDTH and slot != middle]
+    base = [Planting(step=0, slot=slot, blueprint=usual, tempo=5, optional=True) for slot in (middle, *widths)]
+
+    def changed(seeds: list[Planting], **lever: Any) -> list[Planting]:
+        return [seed.model_copy(update=lever) for seed in seeds]
+
+    variants: dict[str, dict[Any, list[Planting]]] = {
+        "op": {"wait": [], "hold": changed(base, hold=env.config.env.episode_length), "fossilize": base},
+        "slot": {slot: changed(base[:1], slot=slot) for slot in range(len(sites))},
+        "blueprint": {name: changed(base[:1], blueprint=name) for name in compress(names, fits[:, middle].any(0))},
+    }
+    return variants | {
+        head: {value: changed(base, **{head: value}) for value in values} for head, values in CHOICES.items()
+    }
+
+
 def _trials(config: LeversConfig) -> dict[str, dict[Any, _Trial]]:
-    """One seed in the middle slot, with one lever changed at a time."""
-    trials: dict[str, dict[Any, _Trial]] = {}
     with GrowthEnv(config) as env:
-        catalog, middle = env.setup.catalog, len(env.setup.sites) // 2
-        fitting = [name for name, fits in zip(catalog.names, catalog.fits.all(0), strict=True) if fits]
-        if not fitting:
-            raise EsperError("No blueprint fits every slot. Raise env.param_budget, or choose other slots.")
-        base = Planting(
-            step=0, slot=middle, blueprint="conv_light" if "conv_light" in fitting else fitting[-1], tempo=5
-        )
-        never = config.env.episode_length
-        variants: dict[str, dict[Any, list[Planting]]] = {
-            "op": {"wait": [], "hold": [base.model_copy(update={"hold": never})], "fossilize": [base]}
+        variants = _variants(env, config.instances)
+        trials = {
+            lever: {value: _trial(env, config.instances, seeds, SENSORS[lever]) for value, seeds in options.items()}
+            for lever, options in variants.items()
+            if len(options) > 1
         }
-        for lever, values in {"slot": range(len(catalog.sites)), "blueprint": fitting, **CHOICES}.items():
-            variants[lever] = {value: [base.model_copy(update={lever: value})] for value in values}
-        for lever, options in variants.items():
-            if len(options) > 1:
-                trials[lever] = {
-                    v: _trial(env, config.instances, seeds, SENSORS[lever]) for v, seeds in options.items()
-                }
+    base = variants["op"]["fossilize"]
     settings: dict[str, dict[str, Any]] = {
         "ramp": {ramp: {"lifecycle": config.env.lifecycle.model_copy(update={"ramp": ramp})} for ramp in RAMPS},
         "isolation": {strength: {"isolation": strength} for strength in LEAK},
@@ -94,12 +110,13 @@ def _trials(config: LeversConfig) -> dict[str, dict[Any, _Trial]]:
     for lever, updates in settings.items():
         for value, update in updates.items():
             with GrowthEnv(config.model_copy(update={"env": config.env.model_copy(update=update)})) as other:
-                trials.setdefault(lever, {})[value] = _trial(other, config.instances, [base], SENSORS[lever])
+                trials.setdefault(lever, {})[value] = _trial(other, config.instances, base, SENSORS[lever])
     return trials
 
 
 def levers(config: LeversConfig, job: Job) -> None:
     trials, results = _trials(config), {}
+    by_itself = trials["op"]["wait"].rolled_back  # a host that diverges with no seed says nothing of a lever
     table = Table(
         "lever", "best", "range", "p", "sensor", "shows at", "trips", "verdict", box=None, padding=(0, 1, 0, 0)
     )
@@ -112,7 +129,7 @@ def levers(config: LeversConfig, job: Job) -> None:
             (step + 1 for step, q in enumerate(by_step) if q * len(by_step) * len(trials) < SIGNIFICANCE), None
         )
         means = {str(value): float(trial.scores.mean()) for value, trial in by_value.items()}
-        trips = [str(value) for value, trial in by_value.items() if trial.rollbacks]
+        trips = [str(value) for value, trial in by_value.items() if (trial.rolled_back & ~by_itself).any()]
         verdict = "unsafe" if trips else "noise" if p >= SIGNIFICANCE else "unseen" if shows is None else "learn"
         results[lever] = {
             "scores": means,

@@ -1,4 +1,4 @@
-"""The closing summary of a run: its controller against no growth and against chance, on fresh instances."""
+"""The closing summary of a run: its controller against no growth and against chance, on validation data."""
 
 import logging
 from collections import Counter
@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from esper.analysis.outcomes import run_episodes
-from esper.analysis.statistics import Lead, paired_lead
+from esper.analysis.statistics import FEWEST_UNITS, Lead, Units
 from esper.controllers.base import Controller
 from esper.controllers.simple import NoGrowth, Random
 from esper.env.vector import GrowthEnv
@@ -22,24 +22,24 @@ _LABELS = {"none": "no growth", "random": "random"}
 def summarize(env: GrowthEnv, controller: Controller, count: int) -> dict[str, Any]:
     log.info("Comparing with no growth and with random choices, on %d fresh instances.", count)
     instances = env.instances("validation", range(count))
-    ours, plans = run_episodes(env, controller, instances, "test")
-    controls = {"none": NoGrowth(), "random": Random()}
-    theirs = {key: run_episodes(env, control, instances, "test")[0] for key, control in controls.items()}  # type: ignore[arg-type]
+    ours, plans = run_episodes(env, controller, instances, "validation")
+    controls: dict[str, Controller] = {"none": NoGrowth(), "random": Random()}
+    theirs = {key: run_episodes(env, control, instances, "validation")[0] for key, control in controls.items()}
+    units = Units([env.setup.task.unit_of(instance) for instance in instances])
     grown = Counter(f"{seed.blueprint} at {seed.site}" for plan in plans for seed in plan)
     return {
         "format": FORMAT,
         "instances": count,
         "metric": env.setup.task.quality_name,
-        "validation_gain": (ours.validation_score - theirs["none"].validation_score).mean().item(),
-        "test": {
-            key: {
-                field: getattr(outcomes, field).double().mean().item() for field in ("quality", "score", "added_params")
-            }
+        "split": "validation",
+        "validation_gain": units.mean(ours.score - theirs["none"].score),
+        "means": {
+            key: {field: units.mean(getattr(outcomes, field)) for field in ("quality", "score", "added_params")}
             for key, outcomes in {"controller": ours, **theirs}.items()
         },
         "lead": {
             key: {
-                field: paired_lead(getattr(ours, field) - getattr(other, field))._asdict()
+                field: units.lead(getattr(ours, field) - getattr(other, field))._asdict()
                 for field in ("score", "quality")
             }
             for key, other in theirs.items()
@@ -50,9 +50,14 @@ def summarize(env: GrowthEnv, controller: Controller, count: int) -> dict[str, A
 
 def print_summary(summary: dict[str, Any], name: str, console: Console) -> None:
     table = Table("", summary["metric"], "score", f"lead in {summary['metric']}", "lead in score", box=None)
-    for key, means in summary["test"].items():
+    for key, means in summary["means"].items():
         leads = [str(Lead(**summary["lead"][key][field])) for field in ("quality", "score")] if key in _LABELS else []
         table.add_row(_LABELS.get(key, name), f"{means['quality']:.2f}", f"{means['score']:.2f}", *leads)
-    console.print(f"\nTest data, {summary['instances']} fresh instances; paired leads with 95 % intervals:", table)
+    has_intervals = summary["lead"]["none"]["score"]["low"] is not None
+    note = (
+        "with 95 % intervals" if has_intervals else f"too few for intervals, which need {FEWEST_UNITS} independent ones"
+    )
+    console.print(f"\nValidation data, {summary['instances']} fresh instances, {note}.")
+    console.print(f"Leads are {name}'s over each row, paired. A score is quality less the rent for growth.", table)
     favourites = [f"{seed} ({share:.0%})" for seed, share in list(summary["grown"].items())[:4]]
     console.print(f"Most often grown: {', '.join(favourites) or 'nothing'}.")

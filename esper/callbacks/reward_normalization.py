@@ -33,9 +33,10 @@ class RewardNormalization(Callback):
         overall = module.metrics["reward/scale"] = deviation(self.moments, reward)
         names = [env.setup.task.data_set_of(instance) for instance in of_learners(env, env.episodes.instances)]
         scales = reward.new_full((len(reward), 1), overall)
+        by_loss = " by loss" * (env.config.task.judged_by == "loss")  # whose points are of another size
         for data_set in env.setup.task.data_sets:  # all of them, as every rank must take part in each sum
             own = torch.tensor([name == data_set for name in names])
-            scales[own] = max(deviation(self._of_data_sets[data_set], reward[own]), _LEAST_SHARE * overall)
+            scales[own] = max(deviation(self._of_data_sets[data_set + by_loss], reward[own]), _LEAST_SHARE * overall)
         reward.div_(scales)
 
     def state_dict(self) -> dict[str, Any]:

@@ -30,6 +30,7 @@ class ClampingSaturation(Callback):
             (names["base"], inputs.base),
             (names["slots"], inputs.slots[rollout.features.blueprint >= 0]),
             (names["sites"], inputs.sites),
+            (names.get("task", []), inputs.task),
         ]
         for features, raw in groups:
             raw = raw.flatten(0, -2)

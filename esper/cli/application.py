@@ -82,7 +82,7 @@ def grow_one(env: GrowthEnv, controller: Controller, progress: bool) -> Result:
         quality=episodes.now.quality[0].item(),
         loss_before=entry.loss[0, 0].item(),
         loss=episodes.now.loss[0].item(),
-        host_params=int(episodes.host_parameters[0]),
+        host_params=int(episodes.facts.parameters[0]),
         added_params=int(episodes.added_parameters[0]),
         rollbacks=int(Moment.stack(episodes.history, 1).rolled_back.sum()),
         step=episodes.steps,

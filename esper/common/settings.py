@@ -34,10 +34,9 @@ class LifecycleConfig(Section):
     ramp: Literal["linear", "sigmoid", "cosine"]
 
 
-class ActionsConfig(Section):
-    """A head is learned while its value is null; a value turns it off."""
+class Heads(Section):
+    """A head is open while its value is null; a value turns it off."""
 
-    blueprints: Annotated[list[str], Field(min_length=1)] | None
     blend: BlendName | None
     dwell: Dwell | None
     seed_lr: SeedLr | None
@@ -45,10 +44,15 @@ class ActionsConfig(Section):
     tempo: Tempo | None
 
 
+class ActionsConfig(Heads):
+    blueprints: Annotated[list[str], Field(min_length=1)] | None
+
+
 class PolicyConfig(Section):
     encoder_size: PositiveInt
     lstm_size: PositiveInt
     ignore_features: list[str]
+    heads: Heads
     greedy: bool
 
 

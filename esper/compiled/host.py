@@ -52,7 +52,8 @@ class Readings:
 
     def __init__(self, hosts: int, slots: int, minibatches: int, senses: bool = True) -> None:
         self.senses = senses
-        self.minibatches = np.zeros((hosts, minibatches, 2 + slots), np.float32)  # the loss, then each owner's norm
+        # The loss, each owner's gradient norm, and the share of right answers.
+        self.minibatches = np.zeros((hosts, minibatches, 3 + slots), np.float32)
         self.moments = np.zeros((hosts, slots, MOMENTS), np.float32)
         self.movement = np.zeros((hosts, slots), np.float32)
         self.totals = np.zeros((hosts, 1 + slots, 3))  # loss, right answers and answers: as it stands, then each muted
@@ -60,9 +61,8 @@ class Readings:
     def training(self, examples: Tensor, penalty: float) -> Training:
         minibatches = torch.from_numpy(self.minibatches)
         sensors = sensors_of(torch.from_numpy(self.moments), penalty)
-        return Training(
-            minibatches[..., 0], minibatches[..., 2:].mT, torch.from_numpy(self.movement), sensors, examples
-        )
+        losses, norms, accuracy = minibatches[..., 0], minibatches[..., 2:-1].mT, 100 * minibatches[..., -1].nanmean(1)
+        return Training(losses, norms, torch.from_numpy(self.movement), sensors, examples, accuracy)
 
 
 class Job(NamedTuple):

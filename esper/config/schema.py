@@ -1,7 +1,7 @@
 """The types and limits of the commands' settings. The values live in `conf/`."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -14,6 +14,9 @@ from pydantic import (
 )
 
 from esper.common.settings import ActionsConfig, GrowthSettings, PolicyConfig, Section, SeedRules, Share
+
+if TYPE_CHECKING:  # a config is checked before torch is imported
+    from torch import Tensor
 
 Target = dict[str, Any]  # `_target_` and its arguments
 
@@ -36,6 +39,7 @@ class TaskConfig(Section):
     seed_lr: PositiveFloat
     schedule: Literal["constant", "cosine"]
     warmup: Annotated[float, Field(ge=0, lt=1)]
+    judged_by: Literal["accuracy", "loss"]
 
     @model_validator(mode="after")
     def _has_folds(self) -> Self:
@@ -57,6 +61,10 @@ class RewardConfig(Section):
     flops_rent: NonNegativeFloat
     rollback_penalty: NonNegativeFloat
     settings: dict[str, Any]
+
+    def rent_for(self, parameters: "Tensor", flops: "Tensor") -> "Tensor":
+        """In points. Both are what was added, as a share of the ungrown host's."""
+        return self.rent * parameters + self.flops_rent * flops
 
 
 class EnvConfig(SeedRules):

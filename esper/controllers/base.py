@@ -11,6 +11,7 @@ from esper.common.errors import EsperError, unknown
 from esper.common.settings import AlphaTarget, BlendName, Dwell, Section, SeedLr, Tempo
 from esper.growth.observation import Observation
 from esper.lifecycle.actions import CHOICES, HEADS, OPTION_HEADS, Op
+from esper.lifecycle.masks import next_legal
 
 
 class Options(Section):
@@ -68,8 +69,7 @@ def first_legal(observation: Observation, wishes: Sequence[tuple[Op, Tensor | bo
     envs, first = torch.arange(observation.envs), is_legal.byte().argmax(1)
     op, slot = torch.tensor([int(op) for op, _ in wishes]).take(first), priorities[envs, first].argmax(1)
     legal, preferred = masks.option[envs, slot], _indices(observation, options)[envs, slot]
-    distance = (torch.arange(legal.shape[-1]) - preferred[..., None]) % legal.shape[-1]
-    return torch.column_stack([op, slot, torch.where(legal, distance, legal.shape[-1]).argmin(-1)])
+    return torch.column_stack([op, slot, next_legal(legal, preferred)])
 
 
 def _indices(observation: Observation, options: dict[str, Any]) -> Tensor:

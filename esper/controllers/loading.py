@@ -10,7 +10,7 @@ from esper.controllers.heuristic import Heuristics
 from esper.controllers.policy_files import load_policy, read_checkpoint
 from esper.controllers.schedule import FixedSchedules
 from esper.controllers.simple import NoGrowth, Random
-from esper.controllers.tamiyo import PolicyController
+from esper.controllers.tamiyo import PolicyController, PolicySpec
 from esper.growth.catalog import Catalog
 from esper.growth.sites import Kind, Role
 
@@ -23,7 +23,7 @@ def _suits_the_policy(catalog: Catalog) -> bool:
     """Not if a slot or a blueprint that it never met is on offer."""
     if not all(site.kind in _POLICY_WINS and site.role is Role.FEATURES for site in catalog.sites):
         return False
-    known = read_checkpoint(SHIPPED_POLICY)["esper"]["policy"]["blueprints"]
+    known = _spec_of("tamiyo").blueprints
     offered = {name for name, fits in zip(catalog.names, catalog.fits.any(0), strict=True) if fits}
     return offered <= set(known)
 
@@ -32,8 +32,19 @@ def may_read_sensors(controller: Controller) -> bool:
     return type(controller) not in (NoGrowth, Random, Heuristics, FixedSchedules)  # a subclass may
 
 
-def is_a_policy(controller: object) -> bool:
-    return controller == "tamiyo" or (isinstance(controller, str | Path) and bool(Path(controller).suffix))
+def roles_known_to(controller: object) -> set[Role]:
+    """A policy knows the slots that it was trained with, and any other controller knows all."""
+    if controller != "tamiyo" and not (isinstance(controller, str | Path) and Path(controller).suffix):
+        return set(Role)
+    return set(map(Role, _spec_of(controller).roles))
+
+
+def _policy_file(name: str | Path) -> Path:
+    return SHIPPED_POLICY if name == "tamiyo" else Path(name).expanduser()
+
+
+def _spec_of(name: str | Path) -> PolicySpec:
+    return PolicySpec(**read_checkpoint(_policy_file(name))["esper"]["policy"])
 
 
 def controller_named(name: str | Path | None, catalog: Catalog, greedy: bool = True) -> Controller:
@@ -47,4 +58,4 @@ def controller_named(name: str | Path | None, catalog: Catalog, greedy: bool = T
         return controller
     if name != "tamiyo" and not Path(name).suffix:
         raise unknown("controller", str(name), names)
-    return PolicyController(load_policy(SHIPPED_POLICY if name == "tamiyo" else Path(name).expanduser()), greedy)
+    return PolicyController(load_policy(_policy_file(name)), greedy)

@@ -24,7 +24,7 @@ class RunningMoments(nn.Module):
 
     def update(self, values: Tensor, reduce: Reduce = lambda total: total) -> None:
         """Merge in new rows (Chan et al., 1979). Only they are reduced, or history would count twice."""
-        gap = values.double() - self.mean
+        gap = (values.double() - self.mean).nan_to_num(0)
         rows, first, second = reduce(torch.stack([torch.ones_like(gap).sum(0), gap.sum(0), gap.square().sum(0)]))
         total = self.count + rows[0]
         shift = first / total.clamp(min=1)
@@ -35,15 +35,16 @@ class RunningMoments(nn.Module):
 
 
 class Normalizer(RunningMoments):
-    """Standardizes named features, leaving flags as they are. The caller clips."""
+    """Standardizes named features, leaving flags as they are. An unknown value counts as the mean. The caller clips."""
 
     is_flag: Tensor
 
-    def __init__(self, names: Sequence[str]) -> None:
+    def __init__(self, names: Sequence[str], floor: float = 1e-4) -> None:
+        """`floor` is added to each variance, so that a feature that has barely moved does not explode when it does."""
         super().__init__(len(names))
+        self.floor = floor
         self.register_buffer("is_flag", torch.tensor([name in FLAGS for name in names]))
 
     def forward(self, values: Tensor) -> Tensor:
-        # The floor keeps a feature that has barely moved so far from exploding when it does.
-        scale = (self.variance + 1e-4).rsqrt().masked_fill(self.is_flag, 1)
-        return (values - self.mean.masked_fill(self.is_flag, 0).float()) * scale.float()
+        scale = (self.variance + self.floor).rsqrt().masked_fill(self.is_flag, 1)
+        return (values - self.mean.masked_fill(self.is_flag, 0).float()).nan_to_num(0) * scale.float()

@@ -14,7 +14,7 @@ from esper.common.randomness import seeded
 from esper.controllers.tamiyo import PolicySpec, Tamiyo
 from esper.growth.blueprints import BLUEPRINTS
 
-FORMAT = 1
+FORMAT = 2
 
 
 def read_checkpoint(path: Path | str) -> dict[str, Any]:

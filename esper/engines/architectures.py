@@ -9,6 +9,7 @@ from esper.common.randomness import seeded
 from esper.growth.catalog import Catalog, budget_of, count_flops, count_parameters
 from esper.growth.sites import Role, Site
 from esper.tasks.base import Instance, Task
+from esper.user.averaging import watch
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Architecture:
     parameters: int
     flops: float  # of one example's forward pass
     budget: int
+    classes: int  # 0 unless the quality is an accuracy
 
 
 class Architectures:
@@ -41,9 +43,10 @@ class Architectures:
         objective, parameters = task.objective_of(instance), count_parameters(host)
         with seeded("flops", device=task.device), torch.enable_grad():  # inference fast paths go uncounted
             flops = max(count_flops(lambda: objective(host, batch)) / objective.batch_size(batch), 1)
+            classes = watch(lambda: objective(host, batch), 1)[1].classes if task.by_accuracy(instance) else 0
         budget = int(budget_of(torch.tensor(parameters), config.env.param_budget, sites))
         catalog = self.first.catalog if shares_sites else Catalog(sites, config.actions.blueprints, budget)
-        self._known[instance.architecture] = found = Architecture(catalog, parameters, flops, budget)
+        self._known[instance.architecture] = found = Architecture(catalog, parameters, flops, budget, classes)
         return found
 
 

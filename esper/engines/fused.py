@@ -146,7 +146,7 @@ class FusedEngine(TorchEngine):
             return grow(features)
 
         self._at_join = at_join
-        losses, norms, examples = [], [], 0
+        losses, norms, examples, right = [], [], 0, torch.zeros(count, device=self.device)
         batches = self._batches(envs, lambda instance: self.task.train_batches(instance, step))
         factors = self.task.lr_factors(step)
         for ((inputs, targets), is_last), factor in zip(minibatches(batches, learn), factors, strict=False):
@@ -158,6 +158,7 @@ class FusedEngine(TorchEngine):
             norms.append(pack.sum_by_owner(gradient.square()).sqrt())
             losses.append(loss.detach())
             examples += len(inputs)
+            right += (logits.detach().max(1).indices == targets).sum(1)
             if learn:
                 pack.update(gradient, norms[-1], clip, lr * factor)
         if learn:
@@ -169,6 +170,7 @@ class FusedEngine(TorchEngine):
             movement=pack.movement()[:, 1:],
             sensors=torch.stack([tap.read(config.output_penalty) for tap in taps], 1),
             examples=torch.full((count,), examples),
+            accuracy=100 * right / examples,
         )
 
     def _evaluate(self, seeds: Seeds, split: Split) -> tuple[Tensor, Tensor]:

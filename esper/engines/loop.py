@@ -45,7 +45,7 @@ class LoopEngine(TorchEngine):
         return Training.stack(reports, 0)
 
     def _train_host(self, grower: GrowerCore, instance: Instance, step: int, learn: bool) -> Training:
-        objective, losses, examples = self.task.objective_of(instance), [], 0
+        objective, losses, right, examples = self.task.objective_of(instance), [], [], 0
         grower.begin_step(step)
         batches = minibatches(self.task.train_batches(instance, step), learn)
         factors = [factor * self.task.rate_scale(instance) for factor in self.task.lr_factors(step)]
@@ -54,7 +54,8 @@ class LoopEngine(TorchEngine):
             if is_last:
                 grower.start_taps()
             with self._autocast():
-                loss = objective(grower.host, batch)
+                loss, share = objective.in_training(grower.host, batch)
+            right.append(torch.as_tensor(share))
             if loss.requires_grad:  # a frozen host with no seed has nothing to learn
                 loss.backward()
             losses.append(loss.detach().float())
@@ -67,7 +68,8 @@ class LoopEngine(TorchEngine):
                     optimizer.step()
                 optimizer.zero_grad()
             grower.update(factor, learn)
-        return grower.training_report(torch.stack(losses), grower.read_taps(), examples)
+        accuracy = 100 * torch.stack(right).nanmean().item()
+        return grower.training_report(torch.stack(losses), grower.read_taps(), examples, accuracy)
 
     def _evaluate(self, seeds: Seeds, split: Split) -> tuple[Tensor, Tensor]:
         totals = torch.zeros(len(self._growers), 1 + seeds.probe.shape[1], 3, device=self.device)

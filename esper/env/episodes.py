@@ -13,6 +13,7 @@ from esper.controllers.base import Controller, ask
 from esper.env.rewards import Reward, Standing, Transition
 from esper.env.setup import Setup
 from esper.growth.course import Course, percent_fall
+from esper.growth.facts import Facts
 from esper.growth.ledger import Measurement
 from esper.growth.observation import Observation
 from esper.growth.plan import Plan
@@ -36,11 +37,16 @@ class Episodes(Course):
     def __init__(self, setup: Setup, instances: Sequence[Instance], plans: Sequence[Plan] | None = None) -> None:
         self.setup, self.instances, self.engine = setup, list(instances), setup.engine
         hosts, random_seeds = [setup.architectures.of(each) for each in instances], [each.seed for each in instances]
-        sizes = torch.tensor([host.parameters for host in hosts]), torch.tensor([host.budget for host in hosts])
-        super().__init__(setup.config.growth, [host.catalog for host in hosts], *sizes, random_seeds, plans)
+        facts = Facts.cat(
+            [
+                Facts.of_one(host.parameters, host.budget, setup.task.train_examples(instance), host.classes)
+                for host, instance in zip(hosts, instances, strict=True)
+            ]
+        )
+        super().__init__(setup.config.growth, [host.catalog for host in hosts], facts, random_seeds, plans)
         self._host_flops = torch.tensor([host.flops for host in hosts], dtype=torch.float64)
         self._rate_scales = torch.tensor([setup.task.rate_scale(each) for each in instances])[:, None]
-        self._has_accuracy = torch.tensor([setup.task.objective_of(each).has_accuracy for each in instances])[:, None]
+        self._has_accuracy = torch.tensor([setup.task.by_accuracy(each) for each in instances])[:, None]
         self._all_accuracy = bool(self._has_accuracy.all())
         self.host_flops, self.seed_flops = torch.zeros(2, self.count, dtype=torch.float64)  # spent so far
         self._ungrown_flops = torch.ones_like(self.host_flops)
@@ -52,7 +58,7 @@ class Episodes(Course):
         self._reference: dict[Split, Tensor] = {"monitor": report.validation.loss[:, :1]}
         if not self._all_accuracy:  # that fall is then the quality, so it is taken on the same data
             self._reference = {split: self._reference_on(split, report) for split in get_args(Split)}
-        self.begin(self._measure(report, "monitor"))
+        self.begin(self._measure(report, "monitor"), self._train_quality(report))
         self.history: list[Moment] = []
         self._keep_moment("monitor", rolled_back=~self.last_success)
 
@@ -72,7 +78,7 @@ class Episodes(Course):
         split: Split = "validation" if self.steps + 1 == self.length else "monitor"
         report = self.engine.step(seeds := self.seeds, self.steps, split)
         self._charge_flops(report, seeds.probe)
-        now = self._measure(report, split)
+        now, train_quality = self._measure(report, split), self._train_quality(report)
         tripped = self.diverged(now)
         if split != "monitor" and tripped.any():  # the earlier losses are of fewer examples, perhaps easier ones
             like_with_like = replace(now, loss=self.measure_whole("monitor")[0].loss[:, 0])
@@ -81,7 +87,8 @@ class Episodes(Course):
             self.roll_back(tripped)
             restored = self.engine.roll_back(self.seeds, tripped, self.steps, split)
             now = now.replaced_where(tripped, self._measure(restored, split))
-        self.record(now)
+            train_quality = self._train_quality(restored).where(tripped, train_quality)
+        self.record(now, train_quality)
         self._keep_moment(split, tripped)
 
         score, shaping = self.setup.reward(Transition(before, self.standing, self.done, self.settings.gamma))
@@ -119,6 +126,12 @@ class Episodes(Course):
             return validation.accuracy
         return validation.accuracy.where(self._has_accuracy, self._loss_fall(validation.loss, split))
 
+    def _train_quality(self, report: Report) -> Tensor:
+        if self._all_accuracy:
+            return report.training.accuracy
+        fall = self._loss_fall(report.training.losses.mean(1, keepdim=True), "monitor")
+        return report.training.accuracy.where(self._has_accuracy[:, 0], fall[:, 0])
+
     def _measure(self, report: Report, split: Split) -> Measurement:
         now = Measurement.of(report, self._quality(report.validation, split), self.settings.lifecycle)
         now.movement /= self._rate_scales  # the features measure it against `task.seed_lr`
@@ -136,8 +149,8 @@ class Episodes(Course):
             self._ungrown_flops = self.length * self.host_flops
 
     def _keep_moment(self, split: Split, rolled_back: Tensor) -> None:
-        rent = self.rent(self.added_parameters)
-        rent += self.setup.config.reward.flops_rent * self.seed_flops / self._ungrown_flops
+        added = self.added_parameters / self.facts.parameters, self.seed_flops / self._ungrown_flops
+        rent = self.setup.config.reward.rent_for(*added).float()
         loss_fall = self._loss_fall(self.now.loss[:, None], split)[:, 0]
         standing = Standing(self.now.quality, loss_fall, rent, self.state.stage, self.ledger.contribution)
         self.history.append(Moment(self.state, standing, rolled_back))

@@ -81,7 +81,7 @@ class GrowthEnv(VectorEnv[Arrays, Any, Any]):
         seen = self.episodes.observe().features
         observation = {"features": seen.flat, "sites": seen.sites, "blueprint": seen.blueprint}
         values = {f"{head}_mask": mask for head, mask in vars(seen.masks).items()}
-        values["score"] = self.episodes.standing.score
+        values |= {"score": self.episodes.standing.score, "task": seen.task, "costs": seen.costs}
         info = {name: value.numpy().copy() for name, value in values.items()}
         info |= {f"_{name}": np.ones(self.num_envs, bool) for name in values}
         return {name: value.numpy().copy() for name, value in observation.items()}, info

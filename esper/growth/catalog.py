@@ -105,6 +105,11 @@ class Prices(Record):
     def of(cls, catalogs: Sequence[Catalog]) -> Self:
         return cls(*(torch.stack([getattr(catalog, each.name) for catalog in catalogs]) for each in fields(cls)))
 
+    @property
+    def costs(self) -> Tensor:
+        """`[env, slot, blueprint]`: the parameters that each would add, or 0 where it does not fit."""
+        return self.parameters * self.fits
+
     def seed_parameters(self, blueprint: Tensor, blend: Tensor) -> Tensor:
         """`[env, slot]`; zero where `blueprint` is -1."""
         return (_pick(self.parameters, blueprint) + _pick(self.blend_parameters, blend)) * (blueprint >= 0)

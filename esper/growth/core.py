@@ -1,5 +1,6 @@
 """The part of a `Grower` that touches the host. The loop engine drives one for each env."""
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -85,14 +86,14 @@ class GrowerCore:
     def read_taps(self) -> Tensor:
         return torch.stack([slot.read_tap() for slot in self.slots])
 
-    def training_report(self, losses: Tensor, sensors: Tensor, examples: int) -> Training:
+    def training_report(self, losses: Tensor, sensors: Tensor, examples: int, accuracy: float = math.nan) -> Training:
         """Of the step so far, without an env axis."""
         norms, movement = torch.zeros(len(self.slots), max(self.updates, 1)), torch.zeros(len(self.slots))
         for index, start in self._start.items():
             movement[index] = (self.slots[index].weights() - start).square().mean().sqrt()
             if self.updates:
                 norms[index] = torch.hstack(self._norms[index])
-        return Training(losses.cpu(), norms, movement, sensors, torch.tensor(examples))
+        return Training(losses.cpu(), norms, movement, sensors, torch.tensor(examples), torch.tensor(accuracy))
 
     @contextmanager
     def muting(self, index: int | None) -> Iterator[None]:

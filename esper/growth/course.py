@@ -15,6 +15,7 @@ from esper.common.errors import EsperError, unknown
 from esper.common.randomness import generator
 from esper.common.settings import GrowthSettings
 from esper.growth.catalog import Catalog, Prices
+from esper.growth.facts import Facts
 from esper.growth.governor import diverged
 from esper.growth.ledger import Measurement, SeedLedger
 from esper.growth.plan import Plan, PlannedSeed
@@ -35,8 +36,8 @@ def percent_fall(entry: Tensor, now: Tensor) -> Tensor:
 class Course:
     settings: GrowthSettings
     catalogs: Sequence[Catalog]  # for each env
-    host_parameters: Tensor  # [env]
-    budget: Tensor
+    facts: Facts
+    prices: Prices
     count: int  # of envs
     length: int
     steps: int  # finished
@@ -46,6 +47,7 @@ class Course:
     last_op: Tensor
     last_success: Tensor
     now: Measurement
+    train_quality: Tensor  # [env]; that on validation data stands in where it is not measured
     losses: Tensor  # [env, step], from before the first step on
     qualities: Tensor  # likewise
     seed_parameters: Tensor  # [env, slot]
@@ -54,8 +56,7 @@ class Course:
         self,
         settings: GrowthSettings,
         catalogs: Sequence[Catalog],
-        host_parameters: Tensor,
-        budget: Tensor,
+        facts: Facts,
         random_seeds: Sequence[int],
         plans: Sequence[Plan] | None = None,
     ) -> None:
@@ -63,7 +64,7 @@ class Course:
 
         The catalogs name the same blueprints, and have the same role in each slot.
         """
-        self.settings, self.catalogs, self.host_parameters, self.budget = settings, catalogs, host_parameters, budget
+        self.settings, self.catalogs, self.facts = settings, catalogs, facts
         self.prices, self._priced = Prices.of(catalogs), torch.empty(0)
         self.count, self.length, self.steps = len(random_seeds), settings.steps, 0
         self.state = self._before = self._planned(plans or [[]] * self.count)
@@ -98,11 +99,12 @@ class Course:
 
     def rent(self, parameters: Tensor) -> Tensor:
         """The points that `parameters`, `[env, ...]`, cost each host."""
-        return self.settings.rent * parameters / self.host_parameters.view(-1, *[1] * (parameters.ndim - 1))
+        return self.settings.rent * parameters / self.facts.parameters.view(-1, *[1] * (parameters.ndim - 1))
 
-    def begin(self, entry: Measurement) -> None:
+    def begin(self, entry: Measurement, train_quality: Tensor | None = None) -> None:
         """Take the measurement from before any training."""
         self.now, self.losses, self.qualities = entry, entry.loss[:, None], entry.quality[:, None]
+        self._keep_train_quality(train_quality)
         self._update_gates()
 
     def act(self, action: Tensor) -> None:
@@ -120,12 +122,13 @@ class Course:
         self.state = remove(self.state, envs[:, None] & self.state.live)
         self.last_op, self.last_success = self.last_op.masked_fill(envs, Op.WAIT), self.last_success | envs
 
-    def record(self, now: Measurement) -> None:
+    def record(self, now: Measurement, train_quality: Tensor | None = None) -> None:
         """End the step."""
         self.steps += 1
         self.losses = torch.column_stack([self.losses, now.loss])
         self.qualities = torch.column_stack([self.qualities, now.quality])
         self.ledger, self.now = self.ledger.after(self._before, self.state, self.now, now), now
+        self._keep_train_quality(train_quality)
         self._update_gates()
 
     def plan(self, env: int) -> Plan:
@@ -141,6 +144,10 @@ class Course:
             )
             for slot in state.blended.nonzero().flatten().tolist()
         ]
+
+    def _keep_train_quality(self, measured: Tensor | None) -> None:
+        stand_in = self.now.quality
+        self.train_quality = stand_in if measured is None else stand_in.where(measured.isnan(), measured)
 
     def _planned(self, plans: Sequence[Plan]) -> SlotState:
         state = SlotState.empty(self.count, len(self.catalog.sites))
@@ -158,7 +165,7 @@ class Course:
                 state.blend[at], state.seed_lr[at] = CHOICES["blend"].index(seed.blend), seed.seed_lr
                 state.alpha[at] = state.alpha_target[at] = seed.alpha
         costs = self.prices.seed_parameters(state.blueprint, state.blend).sum(1)
-        for cost, budget in zip(costs.tolist(), self.budget.tolist(), strict=True):
+        for cost, budget in zip(costs.tolist(), self.facts.budget.tolist(), strict=True):
             if cost > budget:
                 raise EsperError(f"The plan's seeds have {cost:,} parameters, above the budget of {budget:,}.")
         return state
@@ -178,7 +185,7 @@ class Course:
                 state.blueprint,
                 self.prices.seed_parameters(state.blueprint, state.blend),
             )
-            self._plantable = self.prices.plantable(self.budget - self.seed_parameters.sum(1), heads.blend)
+            self._plantable = self.prices.plantable(self.facts.budget - self.seed_parameters.sum(1), heads.blend)
         self.masks = legal_actions(state, self._plantable, gates, heads, self.catalog.only_adds)
 
 

@@ -46,6 +46,19 @@ def _stabilized(c: Course) -> Tensor:
     return (-losses.diff() < 0.03 * losses[:, :-1].abs()).all(1) & (c.steps >= 3)
 
 
+def _above_chance(c: Course) -> Tensor:
+    chance = (100 / c.facts.classes.clamp(min=2)) * (c.facts.classes > 0)
+    return ((c.now.quality - chance) / (100 - chance)).clamp(min=-1)
+
+
+def _log_error(quality: Tensor) -> Tensor:
+    return (100 - quality).clamp(0.3, 200).log10()
+
+
+def _log_ratio(loss: Tensor, other: Tensor) -> Tensor:
+    return (loss.abs() / other.abs()).log10().clamp(-3, 1)
+
+
 def _of_sites(describe: Callable[[Site], list[float]]) -> Callable[[Course], Tensor]:
     described = lru_cache(1024)(lambda catalog: torch.tensor([describe(site) for site in catalog.sites]))
     return lambda c: torch.stack([described(catalog) for catalog in c.catalogs])
@@ -72,8 +85,8 @@ _BASE: Table = {
     ("accuracy_change",): lambda c: _points(_quality_change(c)),
     ("best_accuracy",): lambda c: c.qualities.amax(1) / 100,
     ("steps_since_best",): lambda c: (c.steps - c.qualities.argmax(1)) / c.length,
-    ("added_params",): lambda c: c.seed_parameters.sum(1) / c.host_parameters,
-    ("budget_left",): lambda c: 1 - c.seed_parameters.sum(1) / c.budget.clamp(min=1),
+    ("added_params",): lambda c: c.seed_parameters.sum(1) / c.facts.parameters,
+    ("budget_left",): lambda c: 1 - c.seed_parameters.sum(1) / c.facts.budget.clamp(min=1),
     ("last_action_success",): lambda c: c.last_success,
     _LAST_OPS: lambda c: F.one_hot(c.last_op, len(Op)),
 }
@@ -98,7 +111,7 @@ _SLOT: Table = {
     ("stage_efficiency",): lambda c: _points(c.ledger.stage_gain / c.ledger.stage_steps.clamp(min=1)),
     ("seed_lr",): lambda c: c.state.seed_lr / max(CHOICES["seed_lr"]),
     ("seed_convergence_rate",): lambda c: c.ledger.convergence,
-    ("seed_params",): lambda c: c.seed_parameters / c.host_parameters[:, None],
+    ("seed_params",): lambda c: c.seed_parameters / c.facts.parameters[:, None],
 }
 _SITE: Table = {
     ("depth", "log_width", "log_positions", *_KINDS): _of_sites(
@@ -109,6 +122,22 @@ _SITE: Table = {
     ("dwell",): lambda c: c.state.dwell / max(CHOICES["dwell"]),
     ("seed_progress",): lambda c: (c.ledger.movement / c.settings.seed_lr).log1p(),
 }
+# These mean the same on any task.
+_TASK: Table = {
+    ("log_host_parameters",): lambda c: c.facts.parameters.log10(),
+    ("log_examples",): lambda c: c.facts.examples.log10(),
+    ("log_examples_per_parameter",): lambda c: (c.facts.examples / c.facts.parameters).log10(),
+    ("log_classes",): lambda c: c.facts.classes.clamp(min=1).log10(),
+    ("has_classes",): lambda c: c.facts.classes > 0,
+    ("log_steps",): lambda c: torch.full((c.count,), math.log10(c.length)),
+    ("quality_above_chance",): _above_chance,
+    ("log_error",): lambda c: _log_error(c.now.quality),
+    ("train_accuracy",): lambda c: c.train_quality.clamp(min=-100) / 100,
+    ("log_train_error",): lambda c: _log_error(c.train_quality),
+    ("loss_fall_rate",): lambda c: -_log_ratio(c.now.loss, c.losses[:, max(c.steps - 1, 0)]),
+    ("loss_left",): lambda c: _log_ratio(c.now.loss, c.losses[:, 0]),
+    ("train_loss_left",): lambda c: _log_ratio(c.now.train_loss, c.losses[:, 0]),
+}
 # The raw quantities that are clamped to ±BOUND on their way in.
 CLAMPED: dict[str, Callable[[Course], Tensor]] = {
     "raw_val_loss": lambda c: c.now.loss,
@@ -116,12 +145,12 @@ CLAMPED: dict[str, Callable[[Course], Tensor]] = {
     "raw_accuracy_change": _quality_change,
 }
 
-BASE_FEATURES, SLOT_FEATURES, SITE_FEATURES = (
-    tuple(name for names in table for name in names) for table in (_BASE, _SLOT, _SITE)
+BASE_FEATURES, SLOT_FEATURES, SITE_FEATURES, TASK_FEATURES = (
+    tuple(name for names in table for name in names) for table in (_BASE, _SLOT, _SITE, _TASK)
 )
 # These are 0 or 1 and need no scaling, which would blow a rare one up and wipe a constant one out.
 FLAGS = frozenset(
-    {"host_stabilized", "last_action_success", "active", "has_vanishing", "has_exploding"}
+    {"host_stabilized", "last_action_success", "active", "has_vanishing", "has_exploding", "has_classes"}
     | {*_LAST_OPS, *_STAGES, *_KINDS, *_BLENDS}
 )
 
@@ -131,6 +160,8 @@ class Features(Record):
     base: Tensor  # [env, feature], with the action feedback
     slots: Tensor  # [env, slot, feature], zero when inactive
     sites: Tensor  # [env, slot, feature]
+    task: Tensor  # [env, feature]; NaN for what is unknown
+    costs: Tensor  # [env, slot, blueprint]: as a share of the host's parameters, or 0 where it does not fit
     blueprint: Tensor  # [env, slot], -1 when inactive
     masks: Masks
     unclamped: Tensor  # [env, CLAMPED], for diagnostics only
@@ -142,14 +173,17 @@ class Features(Record):
 
     @classmethod
     def of(cls, course: Course) -> Self:
-        def compute(table: Table, rank: int) -> Tensor:
+        def compute(table: Table, rank: int, unknown: float = 0) -> Tensor:
             columns = (feature(course) for feature in table.values())
-            return torch.cat([c if c.ndim == rank else c[..., None] for c in columns], -1).float().nan_to_num(0, 0, 0)
+            values = torch.cat([c if c.ndim == rank else c[..., None] for c in columns], -1).float()
+            return values.nan_to_num(unknown, unknown, unknown)
 
         return cls(
             base=compute(_BASE, 2),
             slots=compute(_SLOT, 3) * course.state.active[..., None],
             sites=compute(_SITE, 3),
+            task=compute(_TASK, 2, unknown=math.nan),
+            costs=course.prices.costs / course.facts.parameters[:, None, None],
             blueprint=course.state.blueprint.clone(),
             masks=course.masks.clone(),
             unclamped=torch.stack([raw(course) for raw in CLAMPED.values()], -1),

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
 
-import torch
 from torch import Tensor
 
 from esper.growth.course import Course
@@ -41,10 +40,10 @@ class Observation:
     def sites_by_env(self) -> list[tuple[Site, ...]]:
         return [tuple(catalog.sites) for catalog in self._course.catalogs]
 
-    @cached_property
+    @property
     def costs(self) -> Tensor:
         """`[env, slot, blueprint]`: the parameters that each would add, or 0 where it does not fit."""
-        return torch.stack([catalog.parameters * catalog.fits for catalog in self._course.catalogs])
+        return self._course.prices.costs
 
     @cached_property
     def features(self) -> Features:

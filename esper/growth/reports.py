@@ -25,6 +25,7 @@ class Training(Record):
     movement: Tensor  # [env, slot]: the root mean square change of the seed's weights
     sensors: Tensor  # [env, slot, sensor], from the last minibatch
     examples: Tensor  # [env]
+    accuracy: Tensor  # [env], in points, over the step's minibatches; NaN where nobody counted
 
 
 @dataclass

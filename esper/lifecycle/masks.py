@@ -1,9 +1,12 @@
 """Which actions are legal. The masks are exact: every joint action that they allow succeeds."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from esper.common.records import Record
@@ -52,6 +55,23 @@ class Masks(Record):
         slot = self.slot.clone()
         slot[..., Op.GERMINATE, :] &= option[..., 0, :].any(-1)
         return Masks(op=slot.any(-1), slot=slot, option=option)
+
+    def settled(self, values: Mapping[str, Any]) -> "Masks":
+        """These masks, with only the given value of each of those heads, or else the next legal one."""
+        option, slot = self.option.clone(), self.slot.clone()
+        for head, value in values.items():
+            legal = option[..., OPTION_HEADS.index(head), :]
+            legal &= F.one_hot(next_legal(legal, CHOICES[head].index(value)), legal.shape[-1]).bool()
+        if "alpha_target" in values:
+            slot[..., Op.SET_ALPHA_TARGET, :] = False
+        return Masks(op=slot.any(-1), slot=slot, option=option)
+
+
+def next_legal(legal: Tensor, preferred: Tensor | int) -> Tensor:
+    """The first index from `preferred` on, and round again, at which `legal` `[..., choice]` is true."""
+    choices = legal.shape[-1]
+    distance = (torch.arange(choices, device=legal.device) - torch.as_tensor(preferred)[..., None]) % choices
+    return torch.where(legal, distance, choices).argmin(-1)
 
 
 def legal_actions(

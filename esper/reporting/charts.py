@@ -3,6 +3,7 @@
 import math
 from html import escape
 from itertools import groupby
+from statistics import fmean
 from typing import Any
 
 from plotly.colors import qualitative
@@ -12,6 +13,7 @@ from esper.reporting.run_folder import RunFolder
 
 Figure = dict[str, Any]
 _MAX_POINTS = 400  # a line's; longer runs are averaged in bins
+_SMOOTHED_OVER = 8  # a smoothed curve's window is this fraction of the run
 _STAGE_COLOURS = {
     "GERMINATED": "#fde9a9",
     "TRAINING": "#fbd163",
@@ -22,7 +24,7 @@ _STAGE_COLOURS = {
 _DASHES = ("solid", "dash", "dot", "dashdot")
 
 
-def _figure(title: str, data: list[Any], **layout: Any) -> Figure:
+def figure(title: str, data: list[Any], **layout: Any) -> Figure:
     for line in data:  # JSON has no NaN, and Plotly draws a gap for null
         if "y" in line:
             line["y"] = [None if isinstance(y, float) and not math.isfinite(y) else y for y in line["y"]]
@@ -33,8 +35,13 @@ def _figure(title: str, data: list[Any], **layout: Any) -> Figure:
     }
 
 
-def _axis(title: str, **more: Any) -> dict[str, Any]:
+def axis_titled(title: str, **more: Any) -> dict[str, Any]:
     return {"title": {"text": escape(title)}, "automargin": True, **more}
+
+
+def running_mean(values: list[float], reach: int) -> list[float]:
+    """Of each value and up to `reach` on either side."""
+    return [float(f"{fmean(values[max(at - reach, 0) : at + reach + 1]):.4g}") for at in range(len(values))]
 
 
 def curve(metric: Metric, runs: dict[str, RunFolder]) -> Figure | None:
@@ -49,17 +56,23 @@ def curve(metric: Metric, runs: dict[str, RunFolder]) -> Figure | None:
             bins = [points[start : start + size] for start in range(0, len(points), size)]
             parts = [label] * (len(runs) > 1) + [name.partition("/")[2]] * ("*" in metric.name)
             colour = qualitative.Dark24[(index if len(names) > 1 else number) % 24]
-            lines.append(
-                {
-                    "x": [each[-1][0] for each in bins],
-                    "y": [float(f"{sum(y for _, y in each) / len(each):.4g}") for each in bins],
-                    "name": escape(": ".join(parts)),
-                    "mode": "lines" if len(bins) > 3 else "lines+markers",
-                    "line": {"color": colour, "width": 1.6, "dash": _DASHES[number % 4 if len(names) > 1 else 0]},
-                }
-            )
-    layout = {"xaxis": _axis("env_steps"), "showlegend": len(lines) > 1, "legend": {"font": {"size": 10}}}
-    return _figure(metric.name, lines, **layout) if lines else None
+            line: dict[str, Any] = {
+                "x": [each[-1][0] for each in bins],
+                "y": [float(f"{sum(y for _, y in each) / len(each):.4g}") for each in bins],
+                "name": escape(": ".join(parts)),
+                "mode": "lines" if len(bins) > 3 else "lines+markers",
+                "line": {"color": colour, "width": 1.6, "dash": _DASHES[number % 4 if len(names) > 1 else 0]},
+            }
+            if metric.name.startswith("episode/") and (reach := len(bins) // (2 * _SMOOTHED_OVER)):
+                lines.append(line | {"opacity": 0.25, "showlegend": False, "hoverinfo": "skip"})
+                line = line | {"y": running_mean(line["y"], reach)}
+            lines.append(line)
+    layout = {
+        "xaxis": axis_titled("env_steps"),
+        "showlegend": len({line["name"] for line in lines}) > 1,
+        "legend": {"font": {"size": 10}},
+    }
+    return figure(metric.name, lines, **layout) if lines else None
 
 
 def outcome_map(outcomes: list[dict[str, Any]]) -> Figure:
@@ -78,7 +91,7 @@ def outcome_map(outcomes: list[dict[str, Any]]) -> Figure:
         "zmid": 0,
     }
     title = "Mean contribution by blueprint and slot; cells show fossilized / germinated"
-    return _figure(title, [heat], yaxis=_axis("", type="category"), xaxis=_axis("", type="category"))
+    return figure(title, [heat], yaxis=axis_titled("", type="category"), xaxis=axis_titled("", type="category"))
 
 
 def timeline(episode: dict[str, Any]) -> Figure:
@@ -101,12 +114,12 @@ def timeline(episode: dict[str, Any]) -> Figure:
     ]
     lane, shapes, notes = 0.45 / len(slots), [], []
     layout = {
-        "yaxis": _axis(f"validation {episode.get('metric', 'quality')}", domain=[0.5, 1]),
-        "xaxis": _axis("step", anchor=f"y{len(slots) + 1}"),
+        "yaxis": axis_titled(f"validation {episode.get('metric', 'quality')}", domain=[0.5, 1]),
+        "xaxis": axis_titled("step", anchor=f"y{len(slots) + 1}"),
     }
     for index, slot in enumerate(slots):
         axis, top = f"y{index + 2}", 0.45 - index * lane
-        layout[f"yaxis{index + 2}"] = _axis(
+        layout[f"yaxis{index + 2}"] = axis_titled(
             slot["site"], domain=[max(top - 0.85 * lane, 0), top], range=[0, 1.1], tickvals=[0, 1]
         )
         line = {"color": "#222", "width": 1.5}
@@ -135,7 +148,7 @@ def timeline(episode: dict[str, Any]) -> Figure:
             if stage == "GERMINATED":
                 place = {"x": span[0] - 1, "y": 0.8, "yref": axis, "xanchor": "left", "showarrow": False}
                 notes.append({"text": escape(slot["blueprint"][span[0]]), **place})
-    return _figure("Growth timeline", data, height=340 + 70 * len(slots), shapes=shapes, annotations=notes, **layout)
+    return figure("Growth timeline", data, height=340 + 70 * len(slots), shapes=shapes, annotations=notes, **layout)
 
 
 def losses(curves: dict[str, list[float | None]]) -> Figure:
@@ -146,24 +159,4 @@ def losses(curves: dict[str, list[float | None]]) -> Figure:
         for data, key, dash in (("validation", "loss", "solid"), ("training", "train_loss", "dot"))
         if any(value is not None for value in curves[prefix + key])
     ]
-    return _figure("Learning curves", lines, xaxis=_axis("step"), yaxis=_axis("loss"), showlegend=True)
-
-
-def leads(evaluation: dict[str, Any]) -> Figure:
-    rows = {key: row for key, row in evaluation["controllers"].items() if key != "policy"}
-    ends = {
-        "array": [r["lead_high"] - r["lead"] for r in rows.values()],
-        "arrayminus": [r["lead"] - r["lead_low"] for r in rows.values()],
-    }
-    dots = {
-        "y": [escape(key) for key in rows],
-        "x": [row["lead"] for row in rows.values()],
-        "mode": "markers",
-        "error_x": ends,
-    }
-    return _figure(
-        "The policy's lead in score, with 95 % intervals",
-        [dots],
-        xaxis=_axis("points", rangemode="tozero"),
-        yaxis=_axis("", autorange="reversed"),
-    )
+    return figure("Learning curves", lines, xaxis=axis_titled("step"), yaxis=axis_titled("loss"), showlegend=True)

@@ -8,7 +8,7 @@ from jinja2 import Environment
 from plotly.offline import get_plotlyjs
 
 from esper.common.files import write_atomically
-from esper.reporting import charts
+from esper.reporting import charts, comparisons
 from esper.reporting.metrics import METRICS, SECTIONS
 from esper.reporting.run_folder import RunFolder, find_runs
 
@@ -29,5 +29,7 @@ def write_page(found: Sequence[RunFolder], path: Path) -> None:
         for section in SECTIONS
     }
     template = Environment(autoescape=True).from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
-    page = template.render(runs=runs, differing=differing, curves=curves, charts=charts, plotly=get_plotlyjs())
+    page = template.render(
+        runs=runs, differing=differing, curves=curves, charts=charts, comparisons=comparisons, plotly=get_plotlyjs()
+    )
     write_atomically(path, page.encode())

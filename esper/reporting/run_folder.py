@@ -13,7 +13,7 @@ import yaml
 from esper.common.errors import EsperError
 from esper.reporting.metrics import Row
 
-FORMAT = 1  # of the JSON and YAML files that the commands write
+FORMAT = 2  # of the JSON and YAML files that the commands write
 _MARKERS = ("metrics.csv", "summary.json", "evaluation.json")
 
 
@@ -51,6 +51,8 @@ def _read_json(path: Path) -> dict[str, Any]:
         raise EsperError(f"{path} is damaged, or not Esper's.") from None
     if version > FORMAT:
         raise EsperError(f"{path} has format {version}, from a newer Esper. Upgrade to read it.")
+    if version == 1 and "test" in content:  # a run's summary was then of test data
+        content |= {"split": "test", "means": content.pop("test")}
     return content
 
 

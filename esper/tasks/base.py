@@ -3,7 +3,7 @@
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib import import_module
@@ -24,6 +24,7 @@ from esper.growth.sites import Mixing, Role, Site
 from esper.tasks.objectives import Classification, Objective, Regression
 from esper.user.batches import Batch
 from esper.user.data import step_indices
+from esper.user.validation import FALL_IN_LOSS
 
 # Policies learn on "train" instances, settings are chosen on "validation" ones, "held_out" ones only report.
 Pool = Literal["train", "validation", "held_out"]
@@ -90,6 +91,14 @@ class Task(ABC):
         """It is `objective` unless `hosts_differ`."""
         return self.objective
 
+    def by_accuracy(self, instance: Instance) -> bool:
+        """Whether that is its quality. If not, the fall in its loss is."""
+        return self.objective_of(instance).has_accuracy and self.config.task.judged_by == "accuracy"
+
+    def train_examples(self, instance: Instance) -> int | None:
+        """How many there are, if that is known."""
+        return None
+
     def reference_loss(self, instance: Instance, split: Split) -> float | None:
         """For a task without accuracy, the loss at which quality is 0. None takes that of the untrained host."""
         return None
@@ -116,6 +125,10 @@ class Task(ABC):
         """One of `data_sets`."""
         return None
 
+    def unit_of(self, instance: Instance) -> Hashable:
+        """Instances with the same one share data that the others do not, so an interval resamples them together."""
+        return self.data_set_of(instance) or instance
+
     def kind_of(self, instance: Instance) -> str:
         """Controls are tuned apart for each kind of host."""
         return ""
@@ -126,7 +139,9 @@ class Task(ABC):
 
     @property
     def quality_name(self) -> str:
-        return self.objective.quality_name
+        if isinstance(self.objective, Regression):
+            return "100 × R²"
+        return "accuracy" if self.by_accuracy(self.architectures()[0]) else FALL_IN_LOSS
 
     def build_host(self, instance: Instance) -> nn.Module:
         with seeded(instance.seed, "host"):
@@ -219,6 +234,9 @@ class IndexedTask(Task):
 
     def batches_per_step(self) -> int:
         return self.config.env.batches_per_step or math.ceil(self._full_pass / self.config.env.batch_size)
+
+    def train_examples(self, instance: Instance) -> int:
+        return len(self.splits(instance).train)
 
     def reference_loss(self, instance: Instance, split: Split) -> float | None:
         if not isinstance(self.objective_of(instance), Regression):

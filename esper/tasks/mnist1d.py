@@ -26,7 +26,8 @@ DATA: dict[str, dict[str, Any]] = {
 KERNELS = {"none": (5, 3, 3), "first": (1, 3, 3), "second": (5, 1, 3), "third": (5, 3, 1), "second_third": (5, 1, 1)}
 TRAIN_SIZES = (4000, 500)
 UNSEEN = {("standard", "second_third"), ("shuffled", "third"), ("centred", "second"), ("noisy", "first")}
-DRAWS_PER_POOL = 2  # generating a data set takes a second, so instances share a few
+# Generating a data set takes a second, so instances share a few. An interval needs more of them than training does.
+DRAWS = {"train": 2, "validation": 4, "held_out": 7}
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Mnist1d(IndexedTask):
         allowed = [number for number, variant in enumerate(VARIANTS) if pool == "held_out" or not variant.unseen]
         lap, place = divmod(index, len(allowed))
         random.Random(derive_seed(seed, pool, "types", lap)).shuffle(allowed)
-        draw = derive_seed(pool, seed if pool == "held_out" else 0, lap % DRAWS_PER_POOL) % 2**32
+        draw = derive_seed(pool, seed if pool == "held_out" else 0, lap % DRAWS[pool]) % 2**32
         cut = list(KERNELS).index(VARIANTS[allowed[place]].cut)
         return Instance(derive_seed(seed, pool, index), allowed[place], draw, cut)
 
@@ -69,12 +70,15 @@ class Mnist1d(IndexedTask):
     def is_unseen(self, instance: Instance) -> bool:
         return VARIANTS[instance.variant].unseen
 
+    def unit_of(self, instance: Instance) -> tuple[str, int]:
+        return VARIANTS[instance.variant].data, instance.draw
+
     def new_host(self, instance: Instance) -> nn.Module:
         return strided_cnn(KERNELS[VARIANTS[instance.variant].cut])
 
     def splits(self, instance: Instance) -> Splits:
         variant = VARIANTS[instance.variant]
-        key = (variant.data, instance.draw)
+        key = self.unit_of(instance)
         if key not in self._data:
             path = cached(f"mnist1d/v1-{variant.data}-{instance.draw}.safetensors", lambda: generate(*key))
             try:

@@ -1,5 +1,6 @@
 """How a host is run on a batch and judged."""
 
+import math
 from abc import ABC, abstractmethod
 
 import torch
@@ -8,15 +9,10 @@ from torch import Tensor, nn
 
 from esper.user.averaging import size_of
 from esper.user.batches import IGNORED, Batch
-from esper.user.validation import FALL_IN_LOSS
 
 
 class Objective(ABC):
     has_accuracy = False
-
-    @property
-    def quality_name(self) -> str:
-        return "accuracy" if self.has_accuracy else "100 × R²" if isinstance(self, Regression) else FALL_IN_LOSS
 
     @abstractmethod
     def __call__(self, host: nn.Module, batch: Batch) -> Tensor:
@@ -26,8 +22,16 @@ class Objective(ABC):
     def totals(self, host: nn.Module, batch: Batch) -> Tensor:
         """The summed loss, the number of right answers, and the number of answers."""
 
+    def in_training(self, host: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | float]:
+        """The mean loss, and the share of right answers, or NaN where that does not come for free."""
+        return self(host, batch), math.nan
+
     def batch_size(self, batch: Batch) -> int:
         return size_of(batch)
+
+
+def _logits_and_labels(host: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+    return host(batch[0]).flatten(0, -2).float(), batch[1].flatten()
 
 
 class Classification(Objective):
@@ -36,10 +40,15 @@ class Classification(Objective):
     has_accuracy = True
 
     def __call__(self, host: nn.Module, batch: Batch) -> Tensor:
-        return F.cross_entropy(host(batch[0]).flatten(0, -2).float(), batch[1].flatten())
+        return F.cross_entropy(*_logits_and_labels(host, batch))
+
+    def in_training(self, host: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+        logits, labels = _logits_and_labels(host, batch)
+        right = logits.detach().max(-1).indices == labels
+        return F.cross_entropy(logits, labels), right.sum() / (labels != IGNORED).sum()
 
     def totals(self, host: nn.Module, batch: Batch) -> Tensor:
-        logits, labels = host(batch[0]).flatten(0, -2).float(), batch[1].flatten()
+        logits, labels = _logits_and_labels(host, batch)
         summed = F.cross_entropy(logits, labels, reduction="sum")
         return torch.stack([summed, (logits.max(-1).indices == labels).sum(), (labels != IGNORED).sum()])
 

@@ -93,7 +93,7 @@ def _train(config: RunConfig, job: Job, envs: list[GrowthEnv], callbacks: list[A
     for library in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(library).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", module="lightning")
-    spec = PolicySpec.of(config.policy, envs[0].setup.catalog.names)
+    spec = PolicySpec.of(config.policy, [env.setup.catalog for env in envs])
     if config.resume:  # blueprints or features that have been added since would change the policy's size
         spec = load_policy(config.resume).spec
     module = TamiyoModule(config, spec)

@@ -42,6 +42,10 @@ class Reduction:
     unit: str = "example"
     predictions: Predictions | None = None  # only of a loss that is nothing but an unweighted cross-entropy
 
+    @property
+    def classes(self) -> int:
+        return self.predictions.scores.shape[1] if self.predictions else 0
+
 
 def size_of(batch: Any) -> int:
     """The number of examples, by the first tensor."""

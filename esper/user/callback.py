@@ -15,6 +15,7 @@ from torch.utils.hooks import RemovableHandle
 from esper.common.errors import EsperError
 from esper.growth.core import State
 from esper.growth.grafts import regraft, ungraft
+from esper.user.data import examples_in
 from esper.user.grower import Client, Grower
 from esper.user.loaders import one_pass
 from esper.user.options import Options, parsed
@@ -100,6 +101,7 @@ class GrowthCallback(SeedUpdates):
             steps=self._steps or _epochs(trainer),
             optimizer=trainer.optimizers,
             scaler=getattr(trainer.precision_plugin, "scaler", None),
+            train_examples=examples_in(trainer.train_dataloader),
             client=Client(use_accuracy=self._given_loss is None),
             **self._options,
         )

@@ -171,7 +171,7 @@ class CompiledSteps:
             if slot.seed is not None:
                 host.write(owner, slot.seed, slot.optimizer)
         measured = torch.from_numpy(readings.minibatches[0])
-        core.count_updates(measured[:, 2:].T.clone())
+        core.count_updates(measured[:, 2:-1].T.clone())
         return measured[:, 0].clone()
 
     def validate(self, core: GrowerCore, probed: Sequence[int], by_accuracy: bool) -> list[Figures] | None:

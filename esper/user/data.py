@@ -60,6 +60,13 @@ class Rows:
 Source = Columns | Rows | Iterable[Any]  # the last yields batches
 
 
+def examples_in(source: Any) -> int | None:
+    """None for a stream, whose length may count anything."""
+    rows = source.dataset if isinstance(source, DataLoader) else source
+    has_rows = isinstance(rows, Columns | Rows | Dataset) and not isinstance(rows, IterableDataset)
+    return (len(rows) or None) if has_rows and isinstance(rows, Sized) else None
+
+
 def open_source(data: Any, name: str, batch_size: int) -> Source:
     source: Source
     if isinstance(data, Iterator):

@@ -21,6 +21,7 @@ from esper.controllers.loading import controller_named, may_read_sensors
 from esper.growth.catalog import Catalog, budget_of, count_parameters
 from esper.growth.core import GrowerCore, State
 from esper.growth.course import Course
+from esper.growth.facts import Facts
 from esper.growth.grafts import graft, grafts_of, guard_saving, ungraft
 from esper.growth.hosts import copy_of, read_weights, unwrapped
 from esper.growth.ledger import Measurement
@@ -73,12 +74,16 @@ class Grower:
         steps: int,
         optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
         scaler: Any = None,
+        train_examples: int | None = None,
         client: Client | None = None,
         **options: Any,
     ) -> None:
         check_model(model)
         check_batches(val)
         self.options, self._client = parsed(Options, options | {"steps": steps}), client or Client()
+        if train_examples is not None and not (isinstance(train_examples, int) and train_examples > 0):
+            raise EsperError(f"`train_examples` must be a whole number above 0, not {train_examples!r}.")
+        self._train_examples = train_examples
         self.model, self._ranks = unwrapped(model), Ranks(model, alone=self._client.owns_training)
         self.random_seed = derive_seed(self.options.seed, "train", 0)
         self.validator = Validator(self.model, loss, val, self.options.metric, self._ranks, self._client.use_accuracy)
@@ -108,7 +113,9 @@ class Grower:
         is_the_same = known is not None and known.sites == sites and blueprints in (None, known.names)
         catalog = known if known and is_the_same else Catalog(sites, blueprints, int(budget))
         self.controller = controller_named(wanted, catalog) if isinstance(wanted, str | Path | None) else wanted
-        self.course = Course(settings, [catalog], size, budget, [self.random_seed])
+        classes = self.validator.reduction.classes if self.validator.by_accuracy else 0
+        facts = Facts.of_one(int(size), int(budget), self._train_examples, classes)
+        self.course = Course(settings, [catalog], facts, [self.random_seed])
         self.core = GrowerCore(self.model, catalog, settings, self.random_seed, self._optimizers, self._client.constant)
         self.core.current.scaler = self._scaler
         self.core.current.loss_is_summed = self.validator.reduction.count is None

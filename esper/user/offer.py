@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from esper.controllers.loading import is_a_policy
+from esper.controllers.loading import roles_known_to
 from esper.growth.blueprints import BLUEPRINTS, OF_ROLE
 from esper.growth.sites import Role, Site
 from esper.user.options import DEFAULTS, Options
@@ -20,9 +20,10 @@ def offered_blueprints(options: Options, sites: Sequence[Site]) -> list[str]:
 
 def extra_roles(model: nn.Module, options: Options) -> list[Role]:
     """The input and the width, if a blueprint made for them is on offer to a controller that knows of them."""
-    if options.slots is not None or is_a_policy(options.controller):
+    if options.slots is not None:
         return []
-    roles = [role for role, names in OF_ROLE.items() if set(names) & set(options.blueprints or BLUEPRINTS)]
+    offered, known = set(options.blueprints or BLUEPRINTS), roles_known_to(options.controller)
+    roles = [role for role, names in OF_ROLE.items() if role in known and offered & set(names)]
     sizes = [(weight.numel(), weight.requires_grad) for weight in model.parameters()]
     # A host that is mostly frozen is being adapted, and its user does not expect to train as many weights again.
     is_trained = 2 * sum(size for size, trains in sizes if trains) > sum(size for size, _ in sizes)

@@ -17,7 +17,7 @@ from esper.growth.catalog import Catalog
 from esper.growth.hosts import avoid_nested_tensors, copy_of, device_of, frozen_names, unwrapped, usable_device
 from esper.user.averaging import size_of
 from esper.user.batches import BatchReader, narrowed
-from esper.user.data import Columns, Rows, first_batch, open_source
+from esper.user.data import Columns, Rows, examples_in, first_batch, open_source
 from esper.user.feeds import TrainingFeed, ValidationFeed, checking
 from esper.user.freezing import head_of, kept_in_eval, named_parameters, start_training
 from esper.user.grower import Client, Grower
@@ -115,7 +115,8 @@ class Recipe:
             batch_size=size_of(self.example),
             catalog=self._catalog,
         )
-        grower = Grower(model, loss, self.monitor, client=client, **training, **options)
+        examples = examples_in(self._sources["train"])
+        grower = Grower(model, loss, self.monitor, train_examples=examples, client=client, **training, **options)
         self._catalog = grower.course.catalog
         return grower
 

@@ -19,6 +19,7 @@ from esper.user.delivery import Verdict
 from esper.user.history import Row
 from esper.user.validation import FALL_IN_LOSS, Validator
 
+_EXPORT_FORMAT = 1  # of the description inside an exported model
 _SUMMARY = (
     *("metric", "quality_before", "quality", "ungrown", "loss_before", "loss", "ungrown_loss", "loss_average"),
     *("host_params", "added_params", "rollbacks", "step", "verdict", "seeds"),
@@ -68,7 +69,7 @@ class Result:
             quality=validator.quality(verdict.figures),
             loss_before=validator.entry.loss,
             loss=verdict.figures.loss,
-            host_params=int(course.host_parameters),
+            host_params=int(course.facts.parameters),
             added_params=sum(verdict.parameters),
             rollbacks=sum(row["rolled_back"] for row in rows),
             step=verdict.candidate["step"],
@@ -91,7 +92,7 @@ class Result:
         """Write a `.pt2` or `.onnx` file that runs without Esper, at any batch size."""
         if self.example is None:
             raise EsperError("The loss never called the whole model once, so its inputs are unknown. Use `save`.")
-        metadata = {"format": FORMAT, "seeds": self.seeds, **self.metadata}
+        metadata = {"format": _EXPORT_FORMAT, "seeds": self.seeds, **self.metadata}
         export.export(self.model, self.example, Path(path).expanduser(), metadata)
 
     def save(self, folder: str | Path) -> None:

@@ -146,10 +146,10 @@ def _backward(job: Record, tiles: int, first_tile: int, needed: int) -> None:
 
 
 @inlined
-def _run_minibatch(job: Record, indices: Pointer, needed: int) -> float:
-    """Returns the mean loss. In validation, which takes all its examples as one batch, it adds to the results."""
+def _run_minibatch(job: Record, indices: Pointer, needed: int) -> tuple[float, float]:
+    """The mean loss and the share of right answers. Validation is one batch, and adds to the results instead."""
     used, values, gradients, is_begun = _memory(job)
-    summed, results, counted = 0.0, doubles_at(job.results), job.size
+    summed, right, results, counted = 0.0, 0.0, doubles_at(job.results), job.size
     for example in range(job.size if job.trains and job.loss == Loss.CROSS_ENTROPY else 0):
         counted -= floats_at(job.targets)[indices[example]] == IGNORED
     for piece in range((tiles_for(job.size) + job.tiles - 1) // job.tiles):
@@ -166,7 +166,7 @@ def _run_minibatch(job: Record, indices: Pointer, needed: int) -> float:
                 loss, hits, answers = judge(
                     job, values + tile * job.rows, gradients + tile * job.rows, used[tile], weight
                 )
-                summed += loss
+                summed, right = summed + loss, right + hits
                 if not job.trains:
                     totals = results + 3 * max(muted, 0)
                     totals[0], totals[1], totals[2] = totals[0] + loss, totals[1] + hits, totals[2] + answers
@@ -178,7 +178,7 @@ def _run_minibatch(job: Record, indices: Pointer, needed: int) -> float:
                     muted, first_op = number, probe
         if job.trains:
             _backward(job, tiles, start // LANES, needed)
-    return summed / counted
+    return summed / counted, right / counted
 
 
 @inlined
@@ -205,10 +205,11 @@ def run(jobs: int, count: int, scratch: int) -> None:
         _prepare(job)
         for batch in range(job.batches):
             needed = Wanted.FOR_SENSORS.value if job.moments and batch == job.batches - 1 else Wanted.ALWAYS.value
-            loss = _run_minibatch(job, indices_at(job.indices) + batch * job.size, needed)
+            loss, accuracy = _run_minibatch(job, indices_at(job.indices) + batch * job.size, needed)
             if job.trains:
-                results = floats_at(job.results) + (job.first + batch) * (1 + job.owner_count)
+                results = floats_at(job.results) + (job.first + batch) * (2 + job.owner_count)
                 results[0], learns = loss, job.learns != 0 and math.isfinite(loss)
+                results[1 + job.owner_count] = accuracy
                 for owner in range(job.owner_count):
                     results[1 + owner] = update(_owner_at(job.owners, owner), job.first + batch, learns, owner > 0)
         for slot in range(job.sensor_count if job.moments else 0):
