@@ -110,7 +110,7 @@ def test_a_quantity_is_scored_by_r_squared_and_predicted_in_its_own_units(whole,
 
 
 def test_a_policy_trains_on_a_regression_with_a_host_of_ones_own(tmp_path):
-    np.savez(tmp_path / "data.npz", x=(x := DRAW.normal(size=(120, 12))), y=x[:, :3])
+    np.savez(tmp_path / "data.npz", x=(x := np.random.default_rng(0).normal(size=(1200, 12))), y=x[:, :3])
     run_here(
         tmp_path / "run",
         "task=custom",
@@ -119,7 +119,7 @@ def test_a_policy_trains_on_a_regression_with_a_host_of_ones_own(tmp_path):
         *OWN_HOST,
     )
     summary = json.loads((tmp_path / "run/summary.json").read_text())
-    assert summary["metric"] == "100 × R²" and 1 < summary["means"]["none"]["quality"] < 100
+    assert summary["metric"] == "100 × R²" and 10 < summary["means"]["none"]["quality"] < 100
 
 
 def test_many_classes_are_taken_as_such_if_they_are_numbered_or_the_user_says_so(tmp_path):

@@ -12,7 +12,7 @@ from test_run import run_here
 
 from esper.analysis.arena import Arena, Played
 from esper.analysis.controls import tune
-from esper.analysis.evaluation import compared, evaluate, grown_by_kind
+from esper.analysis.evaluation import compared, evaluate, grown_by_kind, lead_by_kind
 from esper.analysis.statistics import Units, paired_lead
 from esper.callbacks.reward_normalization import RewardNormalization
 from esper.common.errors import EsperError
@@ -172,6 +172,11 @@ def test_scores_average_over_data_sets_and_over_the_policies_that_count():
     assert row["lead_by_data_set"] == {"a": 3, "b": 15} and row["lead"] == 9
     assert row["lead_low"] is row["lead_high"] is None
     assert paired_lead(torch.tensor([[2.0, torch.nan], [torch.nan, 4]]).repeat(1, 5)) == (3, 2, 4)
+
+
+def test_the_lead_on_a_kind_of_host_averages_over_its_data_sets():
+    gaps = torch.tensor([[1.0, 3, 8, 5]])
+    assert lead_by_kind(gaps, ["a", "a", "b", "b"], ["mlp", "mlp", "mlp", "flat_1d"]) == {"flat_1d": 5, "mlp": 5}
 
 
 def test_what_was_grown_is_counted_for_each_kind_of_host():

@@ -1,7 +1,7 @@
 """`esper.evaluate`: the policies' lead over each control, on test data."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from rich.console import Console
 from rich.table import Table
 from scipy import stats
+from torch import Tensor
 
 from esper.analysis.arena import Arena, Played
 from esper.analysis.statistics import FEWEST_UNITS, Lead, Units
@@ -49,6 +50,11 @@ def compared(results: dict[str, Played], units: Units, widths: Sequence[Played] 
         table[key] = row
     curve = [{name: units.mean(getattr(each, name)) for name in ("relative_size", "quality")} for each in widths]
     return {"instances": int(units.counts.any(0).sum()), "controllers": table} | ({"widths": curve} if curve else {})
+
+
+def lead_by_kind(gaps: Tensor, labels: Sequence[Hashable], kinds: Sequence[str]) -> dict[str, float]:
+    of_kind = {kind: torch.tensor([each == kind for each in kinds]).expand_as(gaps) for kind in sorted(set(kinds))}
+    return {kind: Units(labels, counts).mean(gaps) for kind, counts in of_kind.items()}
 
 
 def grown_by_kind(plans: Sequence[Sequence[Plan]], kinds: Sequence[str]) -> dict[str, dict[str, float]]:
@@ -104,6 +110,7 @@ def evaluate(config: EvaluateConfig, job: Job) -> None:
         results = arena.compare(checkpoints, folds)
         widths = arena.widths if "width_sweep" in results else ()
     labels = [task.unit_of(instance) for instance in instances]
+    kinds = [task.kind_of(instance) for instance in instances]
     unseen = torch.tensor(
         [
             [task.is_unseen(each) or (fold is not None and task.fold_of(each) == fold) for each in instances]
@@ -119,9 +126,12 @@ def evaluate(config: EvaluateConfig, job: Job) -> None:
         "seed": config.seed,
         "checkpoints": list(map(str, checkpoints)),
         "policy_scores": [Units(labels).mean(scores) for scores in results["policy"].score],
-        "grown": grown_by_kind(arena.plans, [task.kind_of(instance) for instance in instances]),
+        "grown": grown_by_kind(arena.plans, kinds),
         **compared(results, Units(labels, torch.ones_like(unseen)), widths),
     }
+    if len(set(kinds)) > 1:
+        for key, row in evaluation["controllers"].items():
+            row["lead_by_kind"] = lead_by_kind(results["policy"].score - results[key].score, labels, kinds)
     if unseen.any() and not unseen.all():
         for name, counts in (("seen", ~unseen), ("held_out", unseen)):
             evaluation[name] = compared(results, Units(labels, counts), widths)

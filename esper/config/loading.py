@@ -17,6 +17,9 @@ from esper.config.schema import RunConfig, Target
 
 S = TypeVar("S", bound=BaseModel)
 
+OmegaConf.register_new_resolver("pick", lambda index, *values: values[index or 0], replace=True)
+OmegaConf.register_new_resolver("sweep_unless", lambda resume: "RUN" if resume else "MULTIRUN", replace=True)
+
 
 def validate(schema: type[S], raw: DictConfig | dict[str, Any]) -> S:
     try:

@@ -1,0 +1,14 @@
+# @package _global_
+# The three policies of docs/results.md, one after another. Each leaves a fold out; name task.data.fold for just one.
+defaults:
+  - override /task: suite
+
+hydra:
+  mode: ${sweep_unless:${resume}}
+  sweeper:
+    params:
+      task.data.fold: 0,1,2
+trainer:
+  max_epochs: ${pick:${task.data.fold},600,600,900} # an hour on two cores
+ppo:
+  anneal_rollouts: ${trainer.max_epochs}
