@@ -62,8 +62,9 @@ def test_instances_that_share_generated_data_are_resampled_together():
     assert len(units.labels) == 16 and units.lead(gaps) == pytest.approx(paired_lead(luck))
 
 
-def test_a_runs_summary_reads_no_test_data(monkeypatch):
-    env, asked = small_env(), set()
+@pytest.mark.parametrize("quality", ["accuracy", "loss"])
+def test_a_runs_summary_reads_no_test_data(monkeypatch, quality):
+    env, asked = small_env(f"task.judged_by={quality}"), set()
     rows = env.setup.task.eval_rows
     monkeypatch.setattr(env.setup.task, "eval_rows", lambda instance, split: asked.add(split) or rows(instance, split))
     summary = summarize(env, env.controller("random"), 4)

@@ -126,6 +126,9 @@ def test_task_features_follow_their_formulas(engine):
 def test_a_classifier_can_be_judged_by_its_loss():
     env = small_env("task.judged_by=loss")
     episodes = env.start(env.instances("train", [0]))
+    assert [episodes.measure_whole(split)[1][0, 0] for split in ("validation", "test")] == pytest.approx(
+        [0, 0], abs=1e-4
+    )
     episodes.step(action(episodes, Op.WAIT))
     entry, loss = episodes.losses[0].tolist()
     assert episodes.now.quality.item() == pytest.approx(100 * (1 - loss / entry), abs=1e-4)

@@ -12,7 +12,7 @@ from scipy import stats
 from torch import Tensor
 
 from esper.analysis.arena import Arena, Played
-from esper.analysis.statistics import FEWEST_UNITS, Lead, Units
+from esper.analysis.statistics import NO_INTERVAL, Lead, Units
 from esper.common.errors import EsperError
 from esper.common.files import write_json
 from esper.config.job import CHECKPOINT, Job
@@ -143,7 +143,7 @@ def evaluate(config: EvaluateConfig, job: Job) -> None:
 
 def _print(evaluation: dict[str, Any]) -> None:
     console = Console(markup=False, highlight=False)
-    console.print(f"\nA score is quality less rent. An interval needs {FEWEST_UNITS} instances that share no data set.")
+    console.print("\nA score is quality less rent.")
     for title, part in (
         ("All", evaluation),
         ("Seen in training", evaluation.get("seen")),
@@ -175,3 +175,5 @@ def _print(evaluation: dict[str, Any]) -> None:
                 ]
                 table.add_row(key, *cells, f"{row['interquartile_mean']:.2f}", *(lead if key != "policy" else []))
             console.print(f"\n{title}: {part['instances']} instances, {evaluation['split']} data", table)
+            if part["controllers"]["policy"]["lead_low"] is None:
+                console.print(NO_INTERVAL)

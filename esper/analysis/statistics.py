@@ -10,6 +10,7 @@ from torch import Tensor
 
 _RESAMPLES = 4999
 FEWEST_UNITS = 10  # for an interval; a bootstrap of fewer claims more than they show
+NO_INTERVAL = f"An interval needs {FEWEST_UNITS} instances or, in a task that has several, {FEWEST_UNITS} data sets."
 
 
 class Lead(NamedTuple):

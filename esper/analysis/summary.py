@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from esper.analysis.outcomes import run_episodes
-from esper.analysis.statistics import FEWEST_UNITS, Lead, Units
+from esper.analysis.statistics import NO_INTERVAL, Lead, Units
 from esper.controllers.base import Controller
 from esper.controllers.simple import NoGrowth, Random
 from esper.env.vector import GrowthEnv
@@ -53,11 +53,9 @@ def print_summary(summary: dict[str, Any], name: str, console: Console) -> None:
     for key, means in summary["means"].items():
         leads = [str(Lead(**summary["lead"][key][field])) for field in ("quality", "score")] if key in _LABELS else []
         table.add_row(_LABELS.get(key, name), f"{means['quality']:.2f}", f"{means['score']:.2f}", *leads)
-    has_intervals = summary["lead"]["none"]["score"]["low"] is not None
-    note = (
-        "with 95 % intervals" if has_intervals else f"too few for intervals, which need {FEWEST_UNITS} independent ones"
-    )
-    console.print(f"\nValidation data, {summary['instances']} fresh instances, {note}.")
-    console.print(f"Leads are {name}'s over each row, paired. A score is quality less the rent for growth.", table)
+    console.print(f"\nValidation data, {summary['instances']} fresh instances. A score is quality less rent.")
+    console.print(f"Leads are {name}'s over each row, paired, with 95 % intervals:", table)
+    if summary["lead"]["none"]["score"]["low"] is None:
+        console.print(NO_INTERVAL)
     favourites = [f"{seed} ({share:.0%})" for seed, share in list(summary["grown"].items())[:4]]
     console.print(f"Most often grown: {', '.join(favourites) or 'nothing'}.")

@@ -102,6 +102,7 @@ class PPOConfig(Section):
     target_kl: PositiveFloat
     value_coef: NonNegativeFloat
     entropy_coef: NonNegativeFloat
+    early_entropy_coef: NonNegativeFloat
     max_grad_norm: PositiveFloat
 
 

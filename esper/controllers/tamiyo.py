@@ -100,7 +100,7 @@ class Tamiyo(nn.Module):
         self.thrift = _linear(width, 1, gain=0.01) if spec.reads_costs else None
         self.critic = nn.Sequential(_linear(core, width), nn.ReLU(), _linear(width, 1, gain=0.1))
         with torch.no_grad():
-            # A task feature that never varies in training then never sways the policy.
+            # A task feature that never varies in training then hardly sways the policy.
             self.trunk.get_parameter("0.weight")[:, base : base + task] = 0
             self.lstm.bias_hh_l0.zero_()  # type: ignore[operator]
             self.lstm.bias_ih_l0.zero_()[core : 2 * core] = 1  # type: ignore[operator]  # the forget gate

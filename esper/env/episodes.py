@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import get_args
+from itertools import filterfalse
 
 import torch
 from torch import Tensor, nn
@@ -54,10 +54,8 @@ class Episodes(Course):
         report = self.engine.reset(self.instances, self.seeds)
         if not report.validation.loss.isfinite().all():
             raise EsperError("The validation loss is not finite before any training. Check the data and the model.")
-        # The losses from which a fall is measured.
-        self._reference: dict[Split, Tensor] = {"monitor": report.validation.loss[:, :1]}
-        if not self._all_accuracy:  # that fall is then the quality, so it is taken on the same data
-            self._reference = {split: self._reference_on(split, report) for split in get_args(Split)}
+        # The losses from which a fall is measured. A split gets its own when it is first read, and not before.
+        self._entry_loss, self._reference = report.validation.loss[:, 0], dict[Split, Tensor]()
         self.begin(self._measure(report, "monitor"), self._train_quality(report))
         self.history: list[Moment] = []
         self._keep_moment("monitor", rolled_back=~self.last_success)
@@ -106,20 +104,20 @@ class Episodes(Course):
     def deliver(self, env: int) -> nn.Module:
         return self.engine.deliver(self.seeds, env)
 
-    def _reference_on(self, split: Split, entry: Report) -> Tensor:
-        task, reference = self.setup.task, entry.validation.loss[:, :1].clone()
-        known = {instance: task.reference_loss(instance, split) for instance in set(self.instances)}
-        measured = None
-        for env in (~self._has_accuracy[:, 0]).nonzero().flatten().tolist():
-            if (loss := known[self.instances[env]]) is not None:
-                reference[env] = loss
-            elif split != "monitor":
-                measured = self.engine.evaluate(self.seeds, split) if measured is None else measured
-                reference[env] = measured.loss[env, 0]
-        return reference
+    def _reference_on(self, split: Split) -> Tensor:
+        task, reference = self.setup.task, self._entry_loss.clone()
+        for instance in filterfalse(task.by_accuracy, set(self.instances)):
+            loss = task.reference_loss(instance, split)
+            if loss is None and split != "monitor":  # that fall is the quality, so it is taken on the same data
+                loss = task.untrained_loss(instance, split)
+            if loss is not None:
+                reference[[each == instance for each in self.instances]] = loss
+        return reference[:, None]
 
     def _loss_fall(self, loss: Tensor, split: Split) -> Tensor:
-        return percent_fall(self._reference[split if split in self._reference else "monitor"], loss)
+        if split not in self._reference:
+            self._reference[split] = self._reference_on(split)
+        return percent_fall(self._reference[split], loss)
 
     def _quality(self, validation: Validation, split: Split) -> Tensor:
         if self._all_accuracy:

@@ -19,7 +19,7 @@ from esper.config.loading import build
 from esper.config.schema import GrowthConfig
 from esper.growth.calls import Signature
 from esper.growth.discovery import Trace
-from esper.growth.hosts import usable_device
+from esper.growth.hosts import avoid_nested_tensors, usable_device
 from esper.growth.sites import Mixing, Role, Site
 from esper.tasks.objectives import Classification, Objective, Regression
 from esper.user.batches import Batch
@@ -102,6 +102,14 @@ class Task(ABC):
     def reference_loss(self, instance: Instance, split: Split) -> float | None:
         """For a task without accuracy, the loss at which quality is 0. None takes that of the untrained host."""
         return None
+
+    @torch.no_grad()
+    def untrained_loss(self, instance: Instance, split: Split) -> float:
+        host, objective = self.build_host(instance).eval(), self.objective_of(instance)
+        avoid_nested_tensors(host)
+        with seeded(instance.seed, "evaluate", device=self.device):
+            totals = torch.stack([objective.totals(host, batch) for batch in self.eval_batches(instance, split)]).sum(0)
+        return (totals[0] / totals[2]).item()
 
     def instance(self, seed: int, pool: Pool, index: int) -> Instance:
         return Instance(derive_seed(seed, pool, index))

@@ -59,8 +59,9 @@ class TamiyoModule(lightning.LightningModule):
     def _update(self, inputs: Inputs, old: Decision, estimates: Estimates) -> None:
         ppo, optimizer = self.config.ppo, self.optimizers()
         assert isinstance(optimizer, torch.optim.Optimizer)
-        lr = ppo.lr * max(1 - self.current_epoch / (ppo.anneal_rollouts or math.inf), 0)
-        optimizer.param_groups[0]["lr"] = lr
+        left = max(1 - self.current_epoch / (ppo.anneal_rollouts or math.inf), 0)
+        optimizer.param_groups[0]["lr"] = lr = left * ppo.lr
+        ppo = ppo.model_copy(update={"entropy_coef": ppo.entropy_coef + left**2 * ppo.early_entropy_coef})
         order = generator(self.config.seed, "minibatches", self.current_epoch)
         envs = len(old.action)
         minibatches = [
