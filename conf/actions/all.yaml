@@ -1,4 +1,4 @@
-# null leaves a head to the controller; a value turns the head off.
+# null leaves a head to the controller; a value turns the head off for every controller.
 blueprints: null # or a list of the ones to offer
 blend: null # add, multiply, gate
 dwell: null # 1, 1.5, 2

@@ -11,4 +11,6 @@ hydra:
 trainer:
   max_epochs: ${pick:${task.data.fold},600,600,900} # an hour on two cores
 ppo:
+  lr: 1.0e-3
+  early_entropy_coef: 0.04 # without it the policy settles on three blueprints within 100 rollouts
   anneal_rollouts: ${trainer.max_epochs}
