@@ -157,7 +157,7 @@ def test_test_data_reaches_no_decision(monkeypatch):
 
 def test_the_shipped_controls_had_as_many_episodes_as_the_reference_policy():
     config = load_config("experiment=reference")
-    for control in ("fixed", "heuristic"):
+    for control in ("fixed", "heuristic", "plateau"):
         assert find_tuned(config, control, None).episodes >= (config.trainer.max_epochs + 1) * config.env.num_envs
     assert len(find_tuned(config, "fixed", None).schedules) == 16
     assert find_tuned(load_config("slots=one"), "fixed", None) is None

@@ -23,6 +23,7 @@ CONSTANT = {
     *(f"stage_{name}" for name in ("unknown", "dormant", "pruned", "embargoed", "resetting")),
 }
 PROVOKED = (
+    "policy=all_heads",
     "env.episode_length=25",
     "env.group_size=4",
     "env.lifecycle.vanishing_norm=0.02",

@@ -28,7 +28,7 @@ def new_policy(env, blueprints=None):
 
 @pytest.fixture(scope="module")
 def collected():
-    env = small_env()
+    env = small_env("policy=all_heads")
     policy = new_policy(env)
     policy.learn_scales(collect(env, policy, env.instances("train", [0, 1])).features)
     return env, policy, collect(env, policy, env.instances("train", [2, 3]))
