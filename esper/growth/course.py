@@ -47,7 +47,7 @@ class Course:
     last_op: Tensor
     last_success: Tensor
     now: Measurement
-    train_quality: Tensor  # [env]; that on validation data stands in where it is not measured
+    measured_train_quality: Tensor | None  # [env], with NaN where it was not measured
     losses: Tensor  # [env, step], from before the first step on
     qualities: Tensor  # likewise
     seed_parameters: Tensor  # [env, slot]
@@ -91,6 +91,12 @@ class Course:
     def added_parameters(self) -> Tensor:
         return (self.seed_parameters * self.state.blended).sum(1)
 
+    @property
+    def train_quality(self) -> Tensor:
+        """That on validation data stands in where it was not measured."""
+        measured, stand_in = self.measured_train_quality, self.now.quality
+        return stand_in if measured is None else stand_in.where(measured.isnan(), measured)
+
     def as_of_now(self) -> "Course":
         """A copy without what a subclass holds. Later steps leave it alone, as they replace tensors and edit none."""
         copied = object.__new__(Course)
@@ -104,7 +110,7 @@ class Course:
     def begin(self, entry: Measurement, train_quality: Tensor | None = None) -> None:
         """Take the measurement from before any training."""
         self.now, self.losses, self.qualities = entry, entry.loss[:, None], entry.quality[:, None]
-        self._keep_train_quality(train_quality)
+        self.measured_train_quality = train_quality
         self._update_gates()
 
     def act(self, action: Tensor) -> None:
@@ -128,7 +134,7 @@ class Course:
         self.losses = torch.column_stack([self.losses, now.loss])
         self.qualities = torch.column_stack([self.qualities, now.quality])
         self.ledger, self.now = self.ledger.after(self._before, self.state, self.now, now), now
-        self._keep_train_quality(train_quality)
+        self.measured_train_quality = train_quality
         self._update_gates()
 
     def plan(self, env: int) -> Plan:
@@ -144,10 +150,6 @@ class Course:
             )
             for slot in state.blended.nonzero().flatten().tolist()
         ]
-
-    def _keep_train_quality(self, measured: Tensor | None) -> None:
-        stand_in = self.now.quality
-        self.train_quality = stand_in if measured is None else stand_in.where(measured.isnan(), measured)
 
     def _planned(self, plans: Sequence[Plan]) -> SlotState:
         state = SlotState.empty(self.count, len(self.catalog.sites))

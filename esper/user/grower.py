@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -81,7 +82,7 @@ class Grower:
         check_model(model)
         check_batches(val)
         self.options, self._client = parsed(Options, options | {"steps": steps}), client or Client()
-        if train_examples is not None and not (isinstance(train_examples, int) and train_examples > 0):
+        if train_examples is not None and not (isinstance(train_examples, Integral) and train_examples > 0):
             raise EsperError(f"`train_examples` must be a whole number above 0, not {train_examples!r}.")
         self._train_examples = train_examples
         self.model, self._ranks = unwrapped(model), Ranks(model, alone=self._client.owns_training)
