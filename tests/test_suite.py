@@ -1,12 +1,13 @@
 import json
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
 import torch
 import yaml
-from helpers import command
+from helpers import command, grow
 from test_evaluation import call
 from test_run import run_here
 
@@ -19,13 +20,16 @@ from esper.common.errors import EsperError
 from esper.config.loading import compose, load_config, validate
 from esper.config.schema import ApplyConfig, EvaluateConfig, TuneConfig
 from esper.controllers.loading import SHIPPED_POLICY
+from esper.controllers.policy_files import read_checkpoint
 from esper.controllers.schedule import FixedSchedules, Planting
 from esper.env.episodes import play
 from esper.env.vector import GrowthEnv
 from esper.growth.catalog import count_parameters
 from esper.growth.plan import PlannedSeed
+from esper.growth.sites import Role
 from esper.tasks import cache
 from esper.tasks.base import Arrays, Instance
+from esper.tasks.hosts import mlp
 from esper.tasks.suite import sources
 from esper.tasks.suite.data import DATA_SETS, DataSet
 from esper.tasks.suite.hosts import KINDS, Shape
@@ -49,7 +53,7 @@ def made_up(data_set):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("suite")
+    return tmp_path_factory.mktemp("cache") / "esper"
 
 
 @pytest.fixture
@@ -223,3 +227,20 @@ def test_the_real_data_is_fetched_and_can_be_learned(tmp_path, monkeypatch):
         while not episodes.done:
             episodes.step(torch.zeros(len(hosts), 8, dtype=torch.long))
     assert (episodes.now.quality > torch.tensor(list(least.values()))).all(), episodes.now.quality
+
+
+@pytest.mark.slow
+def test_the_experiment_trains_a_policy_for_each_fold_which_grow_gives_the_width_and_the_input(data, tmp_path):
+    settings = "experiment=suite", *(each for each in TINY if each != "task=suite"), "trainer.max_epochs=1"
+    cache_home = {"XDG_CACHE_HOME": str(DATA_SETS[0].path.parents[2])}
+    done = command("run", *settings, "debug=smoke", "logger=none", "hydra.sweep.dir=all", cwd=tmp_path, env=cache_home)
+    assert done.returncode == 0, done.stderr
+    policies = sorted(tmp_path.glob("all/*/policy.safetensors"))
+    assert [read_checkpoint(path)["esper"]["config"]["task"]["data"]["fold"] for path in policies] == [0, 1, 2]
+
+    rows, model = (torch.randn(64, 4), torch.arange(64) % 2), mlp(4, 2)
+    roles = [
+        {site.role for site in grow(model, rows, rows, controller=policy, compare=False).sites}
+        for policy in (policies[0], Path(__file__).parent / "fixtures/run_v1/checkpoints/last.ckpt")
+    ]
+    assert roles == [set(Role), {Role.FEATURES}]
