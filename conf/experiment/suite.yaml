@@ -1,5 +1,5 @@
 # @package _global_
-# The three policies of docs/results.md, one after another. Each leaves a fold out; name task.data.fold for just one.
+# Three policies for docs/suite.md, one after another. Each leaves a fold out; name task.data.fold for just one.
 defaults:
   - override /task: suite
 

@@ -72,10 +72,8 @@ def friedman(columns: list[np.ndarray]) -> float:
 def _variants(env: GrowthEnv, count: int) -> dict[str, dict[Any, list[Planting]]]:
     """A seed in the middle slot, and a widening if another slot takes one, with one lever changed at a time."""
     sites, names, middle = env.setup.sites, env.setup.catalog.names, len(env.setup.sites) // 2
-    fits = torch.stack(
-        [env.setup.architectures.catalog_of(each).fits for each in env.instances("validation", range(count))]
-    )
-    if not fits[:, middle].any():
+    fits = env.setup.architectures.fits_any(env.instances("validation", range(count)))[middle]
+    if not fits.any():
         raise EsperError("No blueprint fits the middle slot. Raise env.param_budget, or choose other slots.")
     usual = (*(name for name in _USUAL_BLUEPRINTS if name in names), *reversed(names))
     widths = [slot for slot, site in enumerate(sites) if site.role is Role.WIDTH and slot != middle]
@@ -87,7 +85,7 @@ def _variants(env: GrowthEnv, count: int) -> dict[str, dict[Any, list[Planting]]
     variants: dict[str, dict[Any, list[Planting]]] = {
         "op": {"wait": [], "hold": changed(base, hold=env.config.env.episode_length), "fossilize": base},
         "slot": {slot: changed(base[:1], slot=slot) for slot in range(len(sites))},
-        "blueprint": {name: changed(base[:1], blueprint=name) for name in compress(names, fits[:, middle].any(0))},
+        "blueprint": {name: changed(base[:1], blueprint=name) for name in compress(names, fits)},
     }
     return variants | {
         head: {value: changed(base, **{head: value}) for value in values} for head, values in CHOICES.items()

@@ -45,14 +45,10 @@ class Space:
     identity: Callable[[Any], Hashable]  # candidates that share it count as one
 
 
-def _fits(env: GrowthEnv, hosts: Sequence[Instance]) -> Tensor:
-    """`[slot, blueprint]`: whether it fits any of the hosts."""
-    return torch.stack([env.setup.architectures.catalog_of(host).fits for host in hosts]).any(0)
-
-
 def schedule_space(env: GrowthEnv, hosts: Sequence[Instance]) -> Space:
     """`hosts` are examples of those that it is for."""
-    catalog, length, fits = env.setup.catalog, env.config.env.episode_length, _fits(env, hosts)
+    catalog, length = env.setup.catalog, env.config.env.episode_length
+    fits = env.setup.architectures.fits_any(hosts)
     slots, options, optional = range(len(catalog.sites)), dict[Hashable, Sequence[Any]](), env.setup.task.hosts_differ
     for slot in slots:
         options[slot, "blueprint"] = [None, *compress(catalog.names, fits[slot])]
@@ -84,7 +80,7 @@ def schedule_space(env: GrowthEnv, hosts: Sequence[Instance]) -> Space:
 
 
 def heuristic_space(env: GrowthEnv, hosts: Sequence[Instance]) -> Space:
-    fitting = list(compress(env.setup.catalog.names, _fits(env, hosts).any(0)))
+    fitting = list(compress(env.setup.catalog.names, env.setup.architectures.fits_any(hosts).any(0)))
     roles = sorted({site.role for site in env.setup.sites} - {Role.FEATURES})
     rules: dict[Any, Sequence[Any]] = {
         "start_step": (0, 1, 3, 5),

@@ -1,5 +1,6 @@
 """What an env needs to know of each shape of host. A task may have thousands, so each is worked out when first met."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -32,6 +33,10 @@ class Architectures:
 
     def catalog_of(self, instance: Instance) -> Catalog:
         return self.of(instance).catalog
+
+    def fits_any(self, instances: Iterable[Instance]) -> torch.Tensor:
+        """`[slot, blueprint]`: whether it fits any of their hosts."""
+        return torch.stack([self.catalog_of(instance).fits for instance in instances]).any(0)
 
     def _work_out(self, instance: Instance) -> Architecture:
         task, config = self.task, self.task.config
