@@ -30,7 +30,11 @@ _BUILT_WIDER = ("wider", "matched", "width_sweep")
 @dataclass
 class Played(Outcomes):
     seconds: Tensor  # [instance]: an equal share of the wall time
-    relative_size: Tensor  # [instance]: the final parameters over the host's
+    host_params: Tensor  # [instance]
+
+    @property
+    def relative_size(self) -> Tensor:
+        return 1 + self.added_params / self.host_params
 
 
 class Arena:
@@ -101,7 +105,7 @@ class Arena:
         start = time.perf_counter()
         outcomes, grown = run_episodes(self.env, controller, instances or self.instances, self.split, plans)
         seconds = torch.full_like(outcomes.score, (time.perf_counter() - start) / len(self.instances))
-        return Played(**vars(outcomes), seconds=seconds, relative_size=1 + outcomes.added_params / self._sizes), grown
+        return Played(**vars(outcomes), seconds=seconds, host_params=self._sizes), grown
 
     @cached_property
     def _hosts(self) -> list[Architecture]:
@@ -130,7 +134,7 @@ class Arena:
         wider = [self._task.resized(instance, size) or instance for instance, size in pairs]
         played = self._play(NoGrowth(), instances=wider)[0]
         sizes = torch.tensor([self.env.setup.architectures.of(each).parameters for each in wider])
-        played.added_params, played.relative_size = sizes - self._sizes, sizes / self._sizes
+        played.added_params = sizes - self._sizes
         rent = self.config.reward.rent_for(played.relative_size - 1, played.flops / self._ungrown.flops - 1)
         played.score, played.validation_score = played.score - rent, played.validation_score - rent
         return played

@@ -48,18 +48,18 @@ class _Trial:
     rolled_back: np.ndarray  # [instance]
 
 
-def _trial(env: GrowthEnv, count: int, seeds: list[Planting], sensor: str) -> _Trial:
-    """The sensor is read at the first seed's slot."""
+def _trial(env: GrowthEnv, count: int, seeds: list[Planting]) -> dict[str, _Trial]:
+    """One run, by the sensor that is read at the first seed's slot."""
     episodes, readings = env.start(env.instances("validation", range(count))), []
-    slot, column = seeds[0].slot if seeds else 0, (*SLOT_FEATURES, *SITE_FEATURES).index(sensor)
 
     def read() -> None:
         seen = episodes.observe().features
-        readings.append(torch.cat([seen.slots, seen.sites], -1)[:, slot, column].numpy())
+        readings.append(torch.cat([seen.slots, seen.sites], -1)[:, seeds[0].slot if seeds else 0].numpy())
 
     play(episodes, FixedSchedules([seeds]), read)
-    rolled_back = Moment.stack(episodes.history, 1).rolled_back.any(1)
-    return _Trial(episodes.standing.score.numpy(), np.stack(readings[:SENSOR_STEPS]), rolled_back.numpy())
+    scores, rolled_back = episodes.standing.score.numpy(), Moment.stack(episodes.history, 1).rolled_back.any(1).numpy()
+    by_sensor = zip((*SLOT_FEATURES, *SITE_FEATURES), np.stack(readings[:SENSOR_STEPS], 1).T, strict=True)
+    return {sensor: _Trial(scores, values, rolled_back) for sensor, values in by_sensor}
 
 
 def friedman(columns: list[np.ndarray]) -> float:
@@ -94,12 +94,14 @@ def _variants(env: GrowthEnv, count: int) -> dict[str, dict[Any, list[Planting]]
 
 def _trials(config: LeversConfig) -> dict[str, dict[Any, _Trial]]:
     with GrowthEnv(config) as env:
-        variants = _variants(env, config.instances)
-        trials = {
-            lever: {value: _trial(env, config.instances, seeds, SENSORS[lever]) for value, seeds in options.items()}
-            for lever, options in variants.items()
-            if len(options) > 1
-        }
+        variants = {lever: each for lever, each in _variants(env, config.instances).items() if len(each) > 1}
+        # Each lever has one value that leaves the schedule as it was.
+        distinct = {repr(seeds): seeds for options in variants.values() for seeds in options.values()}
+        runs = {key: _trial(env, config.instances, seeds) for key, seeds in distinct.items()}
+    trials = {
+        lever: {value: runs[repr(seeds)][SENSORS[lever]] for value, seeds in options.items()}
+        for lever, options in variants.items()
+    }
     base = variants["op"]["fossilize"]
     settings: dict[str, dict[str, Any]] = {
         "ramp": {ramp: {"lifecycle": config.env.lifecycle.model_copy(update={"ramp": ramp})} for ramp in RAMPS},
@@ -108,7 +110,7 @@ def _trials(config: LeversConfig) -> dict[str, dict[Any, _Trial]]:
     for lever, updates in settings.items():
         for value, update in updates.items():
             with GrowthEnv(config.model_copy(update={"env": config.env.model_copy(update=update)})) as other:
-                trials.setdefault(lever, {})[value] = _trial(other, config.instances, base, SENSORS[lever])
+                trials.setdefault(lever, {})[value] = _trial(other, config.instances, base)[SENSORS[lever]]
     return trials
 
 
