@@ -9,7 +9,7 @@ hydra:
     params:
       task.data.fold: 0,1,2
 trainer:
-  max_epochs: ${pick:${task.data.fold},540,640,700} # about an hour on two cores
+  max_epochs: ${pick:${task.data.fold},540,640,900} # about an hour on two cores
 ppo:
   lr: 1.0e-3
   early_entropy_coef: 0.04 # without it the policy settles on three blueprints within 100 rollouts
