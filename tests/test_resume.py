@@ -73,6 +73,15 @@ def test_a_row_lost_to_a_kill_comes_back_from_the_checkpoint(unbroken, halfway):
     assert untimed(halfway) == untimed(unbroken)
 
 
+def test_a_run_that_names_a_gpu_resumes_on_a_cpu(unbroken, halfway):
+    checkpoint = torch.load(halfway / CHECKPOINT, weights_only=True)
+    checkpoint["esper"]["config"]["env"]["device"] = "cuda"
+    checkpoint["esper"]["config"]["trainer"]["accelerator"] = "gpu"
+    torch.save(checkpoint, halfway / CHECKPOINT)
+    resume(halfway, "trainer.max_epochs=4", "env.device=cpu", "trainer.accelerator=cpu")
+    assert untimed(halfway) == untimed(unbroken)
+
+
 def test_a_conflicting_config_is_refused_with_its_keys(halfway):
     with pytest.raises(EsperError, match=r"differ from the checkpoint's: seed, slots.count, reward.function, ppo.lr\."):
         resume(halfway, "seed=1", "slots=three", "reward=sparse", "ppo.lr=0.1")

@@ -28,6 +28,8 @@ _FREE = (
     "summary_instances",
     "env.workers",
     "env.engine",
+    "env.device",
+    "trainer.accelerator",
     "policy.greedy",
 )
 
