@@ -69,8 +69,8 @@ class Masks(Record):
 
 def next_legal(legal: Tensor, preferred: Tensor | int) -> Tensor:
     """The first index from `preferred` on, and round again, at which `legal` `[..., choice]` is true."""
-    choices = legal.shape[-1]
-    distance = (torch.arange(choices, device=legal.device) - torch.as_tensor(preferred)[..., None]) % choices
+    choices, start = legal.shape[-1], torch.as_tensor(preferred, device=legal.device)
+    distance = (torch.arange(choices, device=legal.device) - start[..., None]) % choices
     return torch.where(legal, distance, choices).argmin(-1)
 
 
