@@ -2,7 +2,9 @@ defaults:
   - run
   - _self_
 
-checkpoint: null # a path, a list of paths for several policy seeds, or null for the policy that ships
+# A file, a folder of runs, or a list of them; tamiyo for the policy that ships.
+# null is that one too, except on the suite, which comes with policies of its own.
+checkpoint: null
 instances: 256
 pool: held_out # or validation, scored on validation data, for choosing between policies
 # null: all that the task allows, of none, random, plateau, heuristic, fixed, largest, static, search, wider, matched

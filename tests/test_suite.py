@@ -13,12 +13,13 @@ from test_run import run_here
 
 from esper.analysis.arena import Arena, Played
 from esper.analysis.controls import tune
-from esper.analysis.evaluation import compared, evaluate, grown_by_kind, lead_by_kind
+from esper.analysis.evaluation import _checkpoints, compared, evaluate, grown_by_kind, lead_by_kind
 from esper.analysis.statistics import Units, paired_lead
 from esper.callbacks.reward_normalization import RewardNormalization
 from esper.common.errors import EsperError
 from esper.config.loading import compose, load_config, validate
 from esper.config.schema import ApplyConfig, EvaluateConfig, TuneConfig
+from esper.config.stored import inert
 from esper.controllers.loading import SHIPPED_POLICY
 from esper.controllers.policy_files import read_checkpoint
 from esper.controllers.schedule import FixedSchedules, Planting
@@ -190,6 +191,19 @@ def test_what_was_grown_is_counted_for_each_kind_of_host():
         "flat_1d": {"nothing": 0.5, "widen": 0.5},
         "mlp": {"curve": 0.5, "nothing": 0.25, "widen": 0.5},
     }
+
+
+def test_the_suites_policies_are_evaluated_by_default_and_are_what_the_experiment_trains():
+    def found(*overrides):
+        return _checkpoints(validate(EvaluateConfig, compose("evaluate", *overrides)))
+
+    assert found() == found("task=suite", "checkpoint=tamiyo") == [SHIPPED_POLICY]
+    policies = found("task=suite")
+    for fold, path in zip((0, 2), policies, strict=True):
+        assert found("task=suite", f"task.data.fold={fold}") == [path]
+        stored = read_checkpoint(path)["esper"]["config"]
+        wanted = inert(load_config("experiment=suite", f"task.data.fold={fold}").model_dump(mode="json"))
+        assert all(stored[section] == wanted[section] for section in ("task", "env", "reward", "ppo", "trainer"))
 
 
 @pytest.mark.slow

@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 2
 SEARCH_SIZE = 16
+TUNED_DIR = CONF_DIR / "tuned"
 _SAMPLE, _HOSTS_SEEN = 1000, 40  # instances that show how common each kind of host is, and what fits it
 # How the hosts are trained decides what is best. How that work is shared out does not.
 _SECTIONS = ("imports", "task", "slots", "reward", "env", "actions")
@@ -117,7 +118,7 @@ def find_tuned(config: GrowthConfig, control: str, folder: Path | None) -> Tuned
     if folder is not None and not folder.is_dir():
         raise EsperError(f"tuned_dir={folder} is not a folder. Give the one that esper.tune wrote to.")
     wanted, usual = (_setting(each.model_dump(mode="json")) for each in (config, load_config()))
-    for path in sorted((folder or CONF_DIR / "tuned").glob(f"**/{control}.yaml")):
+    for path in sorted((folder or TUNED_DIR).glob(f"**/{control}.yaml")):
         try:
             found = validate(Tuned, yaml.safe_load(path.read_bytes()))
         except yaml.YAMLError as error:

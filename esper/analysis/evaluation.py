@@ -12,12 +12,13 @@ from scipy import stats
 from torch import Tensor
 
 from esper.analysis.arena import Arena, Played
+from esper.analysis.controls import TUNED_DIR
 from esper.analysis.statistics import NO_INTERVAL, Lead, Units
 from esper.common.errors import EsperError
 from esper.common.files import write_json
 from esper.config.job import CHECKPOINT, Job
 from esper.config.loading import compose, validate
-from esper.config.schema import EvaluateConfig
+from esper.config.schema import EvaluateConfig, TaskConfig
 from esper.config.stored import inherit
 from esper.controllers.loading import SHIPPED_POLICY
 from esper.controllers.policy_files import read_checkpoint
@@ -69,11 +70,19 @@ def grown_by_kind(plans: Sequence[Sequence[Plan]], kinds: Sequence[str]) -> dict
     }
 
 
+def _policies_that_ship(task: TaskConfig) -> list[Path]:
+    """Those trained for the task's folds, or for the fold named, if there are any."""
+    fold = "*" if task.data.fold is None else task.data.fold
+    return sorted((TUNED_DIR / task.name).glob(f"fold_{fold}/policy.safetensors")) or [SHIPPED_POLICY]
+
+
 def _checkpoints(config: EvaluateConfig) -> list[Path]:
     """A folder stands for the policy of each finished run in it."""
-    given = [config.checkpoint] if isinstance(config.checkpoint, Path) else config.checkpoint
-    if not given:
+    if not config.checkpoint:
+        return _policies_that_ship(config.task)
+    if config.checkpoint == Path("tamiyo") and not Path("tamiyo").exists():  # a folder of that name comes first
         return [SHIPPED_POLICY]
+    given = [config.checkpoint] if isinstance(config.checkpoint, Path) else config.checkpoint
     found = {path: sorted(path.glob("**/policy.safetensors")) if path.is_dir() else [path] for path in given}
     for path, inside in found.items():
         if not inside:
@@ -96,7 +105,7 @@ def _in_the_setting_of(checkpoint: Path, config: EvaluateConfig, job: Job) -> Ev
 
 def evaluate(config: EvaluateConfig, job: Job) -> None:
     checkpoints = _checkpoints(config)
-    if config.checkpoint:
+    if config.checkpoint and checkpoints[0] is not SHIPPED_POLICY:  # which is for any task
         config = _in_the_setting_of(checkpoints[0], config, job)
     # Validation instances are for making choices, so they never see test data.
     split: Split = "test" if config.pool == "held_out" else "validation"
