@@ -82,6 +82,11 @@ def test_a_run_that_names_a_gpu_resumes_on_a_cpu(unbroken, halfway):
     assert untimed(halfway) == untimed(unbroken)
 
 
+def test_a_resumed_runs_policy_file_is_the_unbroken_runs(unbroken, halfway):
+    resume(halfway, "trainer.max_epochs=4")
+    assert (halfway / "policy.safetensors").read_bytes() == (unbroken / "policy.safetensors").read_bytes()
+
+
 def test_a_conflicting_config_is_refused_with_its_keys(halfway):
     with pytest.raises(EsperError, match=r"differ from the checkpoint's: seed, slots.count, reward.function, ppo.lr\."):
         resume(halfway, "seed=1", "slots=three", "reward=sparse", "ppo.lr=0.1")

@@ -13,7 +13,8 @@ from esper.controllers.tamiyo import PolicySpec
 
 
 def describe_run(config: RunConfig, spec: PolicySpec) -> dict[str, Any]:
-    return {"format": FORMAT, "policy": spec.model_dump(), "config": inert(config.model_dump(mode="json"))}
+    settings = config.model_dump(mode="json") | {"resume": None}  # a policy is shared, and that path is private
+    return {"format": FORMAT, "policy": spec.model_dump(), "config": inert(settings)}
 
 
 class AtomicCheckpointIO(CheckpointIO):
