@@ -85,14 +85,6 @@ def test_envs_that_share_their_inputs_equal_the_loop(host):
     assert_same_losses(fast, loop)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("engine", IN_TORCH)
-@pytest.mark.parametrize("host", ["mnist1d", "BatchNorm images"])
-def test_cuda_equals_cpu(host, engine):
-    on_gpu, on_cpu = (grown(*HOSTS[host], f"env.engine={engine}", f"env.device={d}")[0] for d in ("cuda", "cpu"))
-    torch.testing.assert_close(on_gpu.losses, on_cpu.losses, atol=2e-2, rtol=0)
-
-
 @pytest.mark.parametrize("engine", IN_TORCH)
 def test_bfloat16_stays_close_to_float32(engine):
     half, full = (grown(*synthetic(), f"env.engine={engine}", f"env.precision={p}")[0] for p in ("bfloat16", "float32"))

@@ -23,6 +23,7 @@ from torchmetrics.regression import MeanAbsoluteError
 
 import esper
 from esper.common.randomness import generator
+from esper.growth import hosts
 from esper.growth.blueprints import BLUEPRINTS
 from esper.growth.grafts import grafts_of
 from esper.growth.sites import features_of
@@ -92,6 +93,9 @@ def test_exports_run_without_esper_at_another_batch_size(results, tmp_path):
             (args, kwargs), expected = torch.load(path.with_suffix(".io"))
             program = torch.export.load(path)
             assert not any(t.any() for t in [*program.example_inputs[0], *program.example_inputs[1].values()])
+            # A cast asserts the device that it was traced on. A library's own may; a seed's must not.
+            asserts = [n.meta["stack_trace"] for n in program.graph.nodes if "assert_tensor" in str(n.target)]
+            assert not any("blends.py" in trace for trace in asserts)
             for n in (5, 1):
                 actual = program.module()(*(t[:n] for t in args), **{k: t[:n] for k, t in kwargs.items()})
                 torch.testing.assert_close(actual, expected[:n], atol=1e-4, rtol=0)
@@ -322,6 +326,19 @@ def test_tuples_dict_batches_and_a_loss_of_ones_own():
     loss = F.mse_loss(result.model(series.float(), data["offset"])[0], series.sum((1, 2))).item() - 100
     assert result.loss == pytest.approx(loss, abs=1e-3) and result.added_params
     assert result.quality == pytest.approx(100 * (result.loss_before - loss) / abs(result.loss_before), abs=1e-3)
+
+
+def test_an_rnn_in_eval_mode_is_shown_to_cudnn_as_training_without_dropout():
+    rnn, x, seen = nn.GRU(4, 8, 2, dropout=0.5).eval(), torch.randn(6, 3, 4), []
+    expected = rnn(x)[0]
+    rnn.register_forward_hook(lambda rnn, *_: seen.append(rnn.training))
+    with patch.object(hosts, "device_of", lambda _: torch.device("cuda")):
+        hosts.let_gradients_through_rnns(rnn), hosts.let_gradients_through_rnns(rnn)  # as two slots would
+    assert_equal(rnn(x)[0], expected)
+    with pytest.raises(RuntimeError):
+        rnn(x[..., :2])
+    assert seen == [True] and not rnn.training and rnn.dropout == 0.5
+    assert not rnn.train()(x)[0].equal(expected)
 
 
 class CausalConv(nn.Module):

@@ -14,8 +14,13 @@ from esper.growth.layers import ChannelAffine
 from esper.growth.sites import Role, Site
 
 
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """An exported `to` asserts the device that it was traced on, even where it changes nothing."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
 def blended(features: Tensor, change: Tensor, alpha: float) -> Tensor:
-    return features.add(change.to(features.dtype), alpha=alpha)
+    return features.add(_cast(change, features.dtype), alpha=alpha)
 
 
 class Blend(nn.Module):
@@ -61,9 +66,9 @@ class Seed(nn.Module):
 
     def forward(self, features: Tensor, branch: int | None = None) -> Tensor:
         """A seed with several branches gets the source of one, and only ever adds."""
-        own = features.to(next(self.body.parameters()).dtype)
+        own = _cast(features, next(self.body.parameters()).dtype)
         change: Tensor = self.blend(own, self.body(own)) if branch is None else self.body[branch](own)  # type: ignore[index]
-        return change.to(features.dtype)
+        return _cast(change, features.dtype)
 
     def match(self, host: nn.Module) -> Self:
         """Move to the host's device and type, but stay in float32 on a half-precision host: Adam needs it."""

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from esper.common.errors import EsperError
 from esper.common.trees import tensors_in
@@ -49,9 +50,13 @@ def copy_of(model: nn.Module, share: Collection[str] = ()) -> nn.Module:
     memo = {id(tensor): tensor.detach().clone() for tensor in tensors_in(held) if not tensor.is_leaf}
     memo |= {id(parameter): parameter for name, parameter in model.named_parameters() if name in share}
     try:
-        return copy.deepcopy(model, memo)
+        copied = copy.deepcopy(model, memo)
     except (RuntimeError, TypeError) as error:
         raise EsperError(f"Esper needs a copy of this model, and copy.deepcopy fails on it: {error}") from error
+    for module in copied.modules():
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()  # cuDNN wants them in one block, and `deepcopy` scatters them
+    return copied
 
 
 def avoid_nested_tensors(host: nn.Module) -> None:
@@ -59,6 +64,26 @@ def avoid_nested_tensors(host: nn.Module) -> None:
     for module in host.modules():
         if isinstance(module, nn.TransformerEncoder):
             module.use_nested_tensor = False
+
+
+def let_gradients_through_rnns(host: nn.Module) -> list[RemovableHandle]:
+    """cuDNN has no backward pass for an RNN in eval mode, so it runs in training mode without dropout instead."""
+    dropouts: dict[nn.RNNBase, float] = {}
+
+    def before(rnn: nn.RNNBase, inputs: Any) -> None:
+        if not rnn.training and torch.is_grad_enabled():
+            dropouts[rnn], rnn.dropout, rnn.training = rnn.dropout, 0.0, True
+
+    def after(rnn: nn.RNNBase, inputs: Any, output: Any) -> None:
+        if rnn in dropouts:
+            rnn.dropout, rnn.training = dropouts.pop(rnn), False
+
+    rnns = [module for module in host.modules() if isinstance(module, nn.RNNBase) and device_of(module).type == "cuda"]
+    return [
+        handle
+        for rnn in rnns
+        for handle in (rnn.register_forward_pre_hook(before), rnn.register_forward_hook(after, always_call=True))
+    ]
 
 
 def _stand_in(value: Any) -> Any:

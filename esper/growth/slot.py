@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from esper.common.randomness import seeded
 from esper.common.settings import GrowthSettings
 from esper.growth.blends import Seed
-from esper.growth.hosts import avoid_nested_tensors
+from esper.growth.hosts import avoid_nested_tensors, let_gradients_through_rnns
 from esper.growth.isolation import LEAK, grow_alone
 from esper.growth.sensors import Tap
 from esper.growth.sites import Role, Site
@@ -63,7 +63,7 @@ class Slot:
             while self._handles:
                 self._handles.pop().remove()
         elif not self._handles:
-            self._handles = splice(self.host, self.site, self)
+            self._handles = [*splice(self.host, self.site, self), *let_gradients_through_rnns(self.host)]
 
     def __call__(self, features: Tensor, branch: Branch | None = None) -> Tensor:
         grown: Tensor = uncompiled(self._run)(features, branch)  # alpha and the seed change all the time

@@ -8,6 +8,7 @@ import inspect
 import logging
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -19,7 +20,7 @@ from torch import Tensor, nn
 from esper.common.errors import EsperError
 from esper.common.trees import tensors_in
 from esper.growth.calls import LABEL_KEYS, logits_of
-from esper.growth.hosts import requiring_grad, undisturbed
+from esper.growth.hosts import let_gradients_through_rnns, requiring_grad, undisturbed
 from esper.user.averaging import checked, size_of, watch
 from esper.user.batches import IGNORED, Batch, BatchReader, Weighted, check_labels, is_text, signature_of
 
@@ -172,7 +173,10 @@ def _try(model: nn.Module, reader: BatchReader, batch: Batch, given: GivenLoss |
         objective = given or _own_loss(model.eval(), reader, batch) or _cross_entropy(model, batch)
         with torch.no_grad():
             reduction = watch(lambda: objective(model.eval(), batch), size_of(batch))[1]
-        loss = checked(objective(model.train(size_of(batch) > 1), batch))
+        with ExitStack() as hooks:
+            for handle in let_gradients_through_rnns(model):
+                hooks.enter_context(handle)
+            loss = checked(objective(model.train(size_of(batch) > 1), batch))
         if not loss.requires_grad:
             raise EsperError("The loss has no gradient: it does not depend on the model's weights, or detaches them.")
         loss.backward()
