@@ -3,7 +3,7 @@ defaults:
   - _self_
 
 # A file, a folder of runs, or a list of them; tamiyo for the policy that ships.
-# null is that one too, except on the suite, which comes with policies of its own.
+# null is that one too, except on the suite, which comes with a policy for each fold.
 checkpoint: null
 instances: 256
 pool: held_out # or validation, scored on validation data, for choosing between policies

@@ -199,7 +199,7 @@ def test_the_suites_policies_are_evaluated_by_default_and_are_what_the_experimen
 
     assert found() == found("task=suite", "checkpoint=tamiyo") == [SHIPPED_POLICY]
     policies = found("task=suite")
-    for fold, path in zip((0, 2), policies, strict=True):
+    for fold, path in zip(range(3), policies, strict=True):
         assert found("task=suite", f"task.data.fold={fold}") == [path]
         stored = read_checkpoint(path)["esper"]["config"]
         wanted = inert(load_config("experiment=suite", f"task.data.fold={fold}").model_dump(mode="json"))
