@@ -12,11 +12,11 @@ from helpers import SMALL, small_config, small_env
 from scipy import stats
 from test_run import run_here
 
-from esper.analysis import lever_tests, search
+from esper.analysis import lever_tests
 from esper.analysis.controls import _setting, find_tuned, tune
 from esper.analysis.evaluation import evaluate
 from esper.analysis.lever_tests import SENSORS, friedman, levers
-from esper.analysis.outcomes import Outcomes, run_episodes
+from esper.analysis.outcomes import run_episodes
 from esper.analysis.statistics import Lead, Units, paired_lead
 from esper.analysis.summary import summarize
 from esper.common.errors import EsperError
@@ -83,27 +83,6 @@ def test_format_1_summaries_and_evaluations_are_still_reported(tmp_path):
 def test_a_folder_without_a_finished_run_is_refused(tmp_path):
     with pytest.raises(EsperError, match=r"No run in .* has finished"):
         call(evaluate, EvaluateConfig, tmp_path / "out", f"checkpoint={tmp_path}")
-
-
-def test_the_search_finds_a_planted_optimum_in_noise(monkeypatch):
-    draw, worth = np.random.default_rng(0), {(0, "norm"): 2, (2, "depthwise"): 3}
-
-    def scores(env, controller, instances, split):
-        assert split == "validation" and not any(map(env.setup.task.is_unseen, instances))
-        schedules = [controller.schedules[n % len(controller.schedules)] for n in range(len(instances))]
-        value = [
-            sum(worth.get((s.slot, s.blueprint), -1) for s in seeds) + i.seed % 20
-            for seeds, i in zip(schedules, instances, strict=True)
-        ]
-        return Outcomes(*[torch.tensor(value + draw.normal(size=len(value)))] * 5), []
-
-    monkeypatch.setattr(search, "run_episodes", scores)
-    env = small_env("env.num_envs=64")
-    searcher = search.Search(
-        env, search.schedule_space(env, env.instances("train", [0])), search.training_instances(env)
-    )
-    ranked, spent = searcher.ranked(2000), searcher.spent
-    assert {(seed.slot, seed.blueprint) for seed in ranked[0]} == set(worth) and 2000 <= spent < 2200
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import math
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
@@ -12,11 +13,13 @@ from typing import Any
 import yaml
 from omegaconf import OmegaConf
 
+from esper.analysis.journal import Journal
 from esper.analysis.outcomes import ControllerFor
 from esper.analysis.search import SPACES, Search, training_instances
 from esper.common.errors import EsperError
 from esper.common.files import write_atomically
 from esper.common.settings import CONF_DIR, Section
+from esper.common.signals import Interrupted
 from esper.config.job import Job
 from esper.config.loading import load_config, validate
 from esper.config.schema import GrowthConfig, TuneConfig
@@ -31,6 +34,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 2
 SEARCH_SIZE = 16
+JOURNAL = Path("checkpoints", "search.jsonl")
 TUNED_DIR = CONF_DIR / "tuned"
 _SAMPLE, _HOSTS_SEEN = 1000, 40  # instances that show how common each kind of host is, and what fits it
 # How the hosts are trained decides what is best. How that work is shared out does not.
@@ -90,22 +94,40 @@ def _setting_of_format_1(found: Tuned, path: Path) -> dict[str, Any]:
     return _setting(usual.model_dump(mode="json"))
 
 
-def tune(config: TuneConfig, job: Job) -> None:
+def _search_each_kind(config: TuneConfig, env: GrowthEnv, journal: Journal) -> tuple[dict[str, Best], int]:
     """Each kind of host gets its own settings, and as large a share of the episodes as it has of a policy's."""
     by_kind, spent = {}, 0
+    kind_of, sample = env.setup.task.kind_of, list(islice(training_instances(env), _SAMPLE))
+    for kind, times in Counter(map(kind_of, sample)).most_common():
+        hosts = [each for each in sample if kind_of(each) == kind][:_HOSTS_SEEN]
+        fresh = (each for each in training_instances(env) if kind_of(each) == kind)
+        search = Search(env, SPACES[config.control](env, hosts), fresh, journal)
+        episodes = math.ceil(config.episodes * times / _SAMPLE)
+        log.info("Searching for %d episodes on %s.", episodes, f"{kind} hosts" if kind else "the host")
+        best = search.ranked(episodes)[:SEARCH_SIZE]
+        spent += search.spent
+        if config.control == "fixed":
+            by_kind[kind] = Best(schedules=best if [] in best else [*best[: SEARCH_SIZE - 1], []])
+        else:
+            by_kind[kind] = Best(rules=best[0])
+    return by_kind, spent
+
+
+def tune(config: TuneConfig, job: Job) -> None:
     with GrowthEnv(config) as env:
-        kind_of, sample = env.setup.task.kind_of, list(islice(training_instances(env), _SAMPLE))
-        for kind, times in Counter(map(kind_of, sample)).most_common():
-            hosts = [each for each in sample if kind_of(each) == kind][:_HOSTS_SEEN]
-            fresh = (each for each in training_instances(env) if kind_of(each) == kind)
-            search = Search(env, SPACES[config.control](env, hosts), fresh)
-            best = search.ranked(math.ceil(config.episodes * times / _SAMPLE))[:SEARCH_SIZE]
-            spent += search.spent
-            if config.control == "fixed":
-                by_kind[kind] = Best(schedules=best if [] in best else [*best[: SEARCH_SIZE - 1], []])
-            else:
-                by_kind[kind] = Best(rules=best[0])
-    commonest, setting = by_kind.pop(next(iter(by_kind))), _setting(config.model_dump(mode="json"))
+        setting = _setting(config.model_dump(mode="json"))
+        searching = {"control": config.control, "episodes": config.episodes, "seed": config.seed} | setting
+        searching["env.num_envs"] = config.env.num_envs
+        if config.resume:
+            journal = Journal.resume(config.resume, searching)
+        else:
+            journal = Journal.begin(job.folder / JOURNAL, searching)
+        try:
+            by_kind, spent = _search_each_kind(config, env, journal)
+        except Interrupted:
+            print(f"\nStopped. To continue:\n{job.resume_command('tune', journal.path)}", file=sys.stderr)
+            raise
+    commonest = by_kind.pop(next(iter(by_kind)))
     found = Tuned(format=FORMAT, tuned_for=setting, episodes=spent, other_kinds=by_kind, **dict(commonest))
     content = found.model_dump(mode="json", exclude_defaults=True)
     text = yaml.safe_dump({"format": FORMAT} | content, sort_keys=False, default_flow_style=None, width=140)

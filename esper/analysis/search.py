@@ -3,18 +3,22 @@
 Scores are noisy and the spaces are large. So a Bayesian linear model learns from every episode, and each env tries
 the candidate that looks best under its own draw from that model (Thompson sampling). The favourites
 then race on common instances, which settles whatever the model misses.
+
+Every choice and score passes through a journal, so a resumed search takes the same path on any machine.
 """
 
 import logging
 import random
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import combinations, compress, count, islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from esper.analysis.journal import Journal
 from esper.analysis.outcomes import run_episodes
 from esper.common.randomness import derive_seed, generator
 from esper.common.settings import read_conf
@@ -137,16 +141,26 @@ def training_instances(env: GrowthEnv) -> Iterator[Instance]:
 
 
 class Search:
-    def __init__(self, env: GrowthEnv, space: Space, fresh: Iterator[Instance]) -> None:
-        self.env, self.space, self._fresh = env, space, fresh
+    def __init__(self, env: GrowthEnv, space: Space, fresh: Iterator[Instance], journal: Journal) -> None:
+        self.env, self.space, self._fresh, self._journal = env, space, fresh, journal
         self.spent = 0
-        self._random = random.Random(derive_seed(env.config.seed, "search"))
-        self._generator = generator(env.config.seed)
+        self._reseed("population")
         self._population = [{k: self._random.choice(v) for k, v in space.options.items()} for _ in range(3000)]
         sizes = {key: size for each in self._population for key, size in space.features(space.decode(each)).items()}
         self._column = {key: index for index, key in enumerate(sizes)}
         self._sizes = torch.tensor(list(sizes.values()), dtype=torch.float64)
         self._gram, self._moment = torch.zeros(len(sizes), len(sizes)).double(), torch.zeros(len(sizes)).double()
+
+    def _reseed(self, purpose: str) -> None:
+        """The streams depend on how far the search has come, and not on how much of that was recalled."""
+        keys = self.env.config.seed, "search", purpose, self.spent
+        self._random, self._generator = random.Random(derive_seed(*keys)), generator(*keys)
+
+    def _chosen(self, purpose: str, choose: Callable[[], list[Choices]]) -> list[Choices]:
+        self._reseed(purpose)
+        options = self.space.options
+        places = self._journal.recall(lambda: [[options[k].index(each[k]) for k in options] for each in choose()])
+        return [{key: options[key][place] for key, place in zip(options, row, strict=True)} for row in places]
 
     def _encode(self, candidates: Sequence[Choices]) -> Tensor:
         table = torch.zeros(len(candidates), len(self._column), dtype=torch.float64)
@@ -176,9 +190,21 @@ class Search:
             best = [self._pool[index] for index in (self._encode(self._pool) @ effects.T).argmax(0)]
         return best
 
+    def _promising(self, draws: int, rounds: int) -> list[Choices]:
+        return self._climb(self._effects(draws, spread=1), rounds)
+
     def _scores(self, candidates: list[Any], instances: Sequence[Instance]) -> Tensor:
         self.spent += len(instances)
-        return run_episodes(self.env, self.space.controller(candidates), instances, "validation")[0].score.double()
+        return torch.tensor(self._journal.recall(partial(self._play, candidates, instances)), dtype=torch.float64)
+
+    def _play(self, candidates: list[Any], instances: Sequence[Instance]) -> list[float]:
+        """A candidate that is drawn twice for one instance would play the same episode, so that is played once."""
+        keys = [(repr(candidate), instance) for candidate, instance in zip(candidates, instances, strict=True)]
+        distinct = dict(zip(keys, candidates, strict=True))
+        controller = self.space.controller(list(distinct.values()))
+        outcomes, _ = run_episodes(self.env, controller, [instance for _, instance in distinct], "validation")
+        scores = dict(zip(distinct, outcomes.score.tolist(), strict=True))
+        return [scores[key] for key in keys]
 
     def _instances(self, number: int) -> list[Instance]:
         return list(islice(self._fresh, number))
@@ -187,7 +213,7 @@ class Search:
         size = min(GROUP, self.env.num_envs)
         while self.spent < episodes:
             instances = [instance for instance in self._instances(self.env.num_envs // size) for _ in range(size)]
-            tried = self._climb(self._effects(len(instances), spread=1), rounds=2)
+            tried = self._chosen("explore", partial(self._promising, len(instances), rounds=2))
             self._population = tried + self._population[: 3 * len(tried)]
             scores = self._scores([self.space.decode(choices) for choices in tried], instances)
 
@@ -197,23 +223,26 @@ class Search:
             self._moment += rows[:, :-1].T @ rows[:, -1]
             log.info("Explored for %d episodes.", self.spent)
 
+    def _favourites(self) -> list[Choices]:
+        self._population = self._promising(200, rounds=4)
+        expected, pool = self._effects(1, spread=0), self._population
+        pool = pool + self._climb(expected, rounds=12) + self._pool
+        distinct: dict[Hashable, Choices] = {}
+        for index in (self._encode(pool) @ expected[0]).argsort(descending=True, stable=True):
+            distinct.setdefault(self.space.identity(self.space.decode(pool[index])), pool[index])
+        return list(distinct.values())[: RACE[0][0]]
+
     def ranked(self, episodes: int) -> list[Any]:
         """Distinct candidates, best over all instances first, after at least `episodes` in all."""
         self._explore((1 - _RACE_SHARE) * episodes)
-        self._population = self._climb(self._effects(200, spread=1), rounds=4)
-        expected, pool = self._effects(1, spread=0), self._population
-        pool = pool + self._climb(expected, rounds=12) + self._pool
-        distinct: dict[Hashable, Any] = {}
-        for index in (self._encode(pool) @ expected[0]).argsort(descending=True, stable=True):
-            distinct.setdefault(self.space.identity(candidate := self.space.decode(pool[index])), candidate)
-        candidates = list(distinct.values())[: RACE[0][0]]
+        candidates = [self.space.decode(choices) for choices in self._chosen("race", self._favourites)]
 
         per_share = -(-(episodes - self.spent) // sum(min(left, len(candidates)) * share for left, share in RACE))
         ranking, totals = list(range(len(candidates))), [0.0] * len(candidates)
         for left, share in RACE:
             instances = self._instances(share * max(per_share, 1))
             for runner in ranking[:left]:
-                totals[runner] += self._scores([candidates[runner]], instances).sum().item()
+                totals[runner] += self._scores([candidates[runner]] * len(instances), instances).sum().item()
             ranking[:left] = sorted(ranking[:left], key=lambda runner: -totals[runner])
             log.info("Raced %d candidates; %d episodes so far.", min(left, len(ranking)), self.spent)
         return [candidates[runner] for runner in ranking]

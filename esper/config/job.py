@@ -73,9 +73,8 @@ class Job:
     def typed_keys(self) -> set[str]:
         return {override.partition("=")[0].lstrip("+~") for override in self.overrides}
 
-    @property
-    def resume_command(self) -> str:
+    def resume_command(self, command: str, checkpoint: Path) -> str:
         kept = [override for override in self.overrides if not override.startswith("resume=")]
-        path = str(self.folder / CHECKPOINT)
+        path = str(checkpoint)
         quoted = path if re.fullmatch(r"[\w/.-]+", path, re.ASCII) else f'"{path}"'  # for Hydra's own parser
-        return shlex.join(["python", "-m", "esper.run", *kept, f"resume={quoted}"])
+        return shlex.join(["python", "-m", f"esper.{command}", *kept, f"resume={quoted}"])

@@ -53,7 +53,7 @@ def run(config: RunConfig, job: Job) -> float:
         raise EsperError(f"Another run is at work in {job.folder}.") from None
     except Interrupted:
         if (job.folder / CHECKPOINT).exists():
-            print(f"\nStopped. To continue:\n{job.resume_command}", file=sys.stderr)
+            print(f"\nStopped. To continue:\n{job.resume_command('run', job.folder / CHECKPOINT)}", file=sys.stderr)
         raise
 
 
