@@ -29,7 +29,8 @@ lint: .venv/.installed-dev
 	touch $@
 
 # timm comes without torchvision, which does not import beside a CPU build of torch and which the tests do not need.
-.venv/.installed-dev: .venv/.installed
+.venv/.installed-dev: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
 	$(INSTALL) --editable ".[dev,dashboard,joblib,onnx,optuna,ray,submitit]"
 	$(INSTALL) --no-deps timm
-	touch $@
+	touch $@ .venv/.installed

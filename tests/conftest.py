@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
@@ -17,6 +19,12 @@ settings.load_profile("quick")
 def one_thread():
     """The tensors here are tiny, and a second thread only gets in the way."""
     torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def frozen_imports():
+    """A full collection would otherwise visit every object of torch, Lightning and transformers."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

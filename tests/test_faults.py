@@ -1,5 +1,6 @@
 """Signals, kills and long runs."""
 
+import multiprocessing
 import os
 import random
 import shlex
@@ -63,15 +64,22 @@ def is_alive(process):
 
 
 def test_a_run_killed_at_any_moment_resumes(tmp_path):
-    def kill(number):
-        process, _ = start(tmp_path / str(number), "logger=none")
-        time.sleep(random.Random(number).uniform(0, 0.8))
-        process.kill()
-        process.communicate()
-        return len(read_rows(tmp_path / str(number) / "metrics.csv"))
+    forking = multiprocessing.get_context("forkserver")  # so that the twenty runs import the libraries once
+    forking.set_forkserver_preload(["esper.training.fit"])
 
-    with ThreadPoolExecutor(2) as pool:
-        finished = list(pool.map(kill, range(20)))
+    def kill(number):
+        folder = tmp_path / str(number)
+        process = forking.Process(target=run_here, args=(folder, "trainer.max_epochs=9999"), daemon=True)
+        process.start()
+        while not (folder / "metrics.csv").exists():
+            assert process.is_alive()
+            time.sleep(0.02)
+        time.sleep(random.Random(number).uniform(0, 0.5))
+        process.kill()
+        process.join()
+        return len(read_rows(folder / "metrics.csv"))
+
+    finished = [kill(number) for number in range(20)]
     run_here(tmp_path / "unbroken", f"trainer.max_epochs={max(finished) + 2}")
     for number, rows in enumerate(finished):
         assert read_checkpoint(tmp_path / str(number) / CHECKPOINT)["epoch"] + 1 in (rows, rows + 1)

@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Callable
 from importlib.util import find_spec
-from pkgutil import resolve_name
 from typing import Any
 
 from hydra.errors import CompactHydraException
@@ -13,6 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from esper.common.errors import EsperError, missing_extra
+from esper.common.imports import load
 from esper.common.signals import Interrupted, stop_on_signals
 from esper.config.job import Job
 from esper.config.loading import validate
@@ -34,7 +34,7 @@ def start(raw: DictConfig, schema: type[RunConfig], function: str) -> Any:
     """Check the config, and only then import `function` and call it: torch takes seconds to import."""
     config = validate(schema, raw)
     job = Job.current(config.resume if schema in (RunConfig, TuneConfig) else None)
-    return resolve_name(function)(config, job)
+    return load(function)(config, job)
 
 
 def launch(main: Callable[[], Any]) -> None:

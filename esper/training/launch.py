@@ -7,10 +7,11 @@ import sys
 
 import torch
 from filelock import FileLock, Timeout
-from lightning.fabric.plugins.environments.lightning import find_free_network_port
+from torch.distributed.elastic.utils.distributed import get_free_port
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException, start_processes
 
 from esper.common.errors import EsperError
+from esper.common.imports import load
 from esper.common.signals import Interrupted, stop_on_signals
 from esper.config.job import CHECKPOINT, Job
 from esper.config.loading import load_config, validate
@@ -18,7 +19,6 @@ from esper.config.schema import RunConfig
 from esper.config.stored import inherit
 from esper.controllers.policy_files import read_checkpoint
 from esper.engines.choice import usable_cores
-from esper.training.fit import run_rank
 
 # What may change when a run resumes: its length, and what affects learning by no more than rounding.
 _FREE = (
@@ -48,13 +48,19 @@ def run(config: RunConfig, job: Job) -> float:
     try:
         with FileLock(job.folder / ".hydra" / f"rank-{os.environ.get('RANK', 0)}.lock", timeout=0):
             alone = under_torchrun or config.trainer.devices == 1
-            return run_rank(config, job) if alone else _spawn_ranks(config, job)
+            return _run_rank(config, job) if alone else _spawn_ranks(config, job)
     except Timeout:
         raise EsperError(f"Another run is at work in {job.folder}.") from None
     except Interrupted:
         if (job.folder / CHECKPOINT).exists():
             print(f"\nStopped. To continue:\n{job.resume_command('run', job.folder / CHECKPOINT)}", file=sys.stderr)
         raise
+
+
+def _run_rank(config: RunConfig, job: Job) -> float:
+    """Lightning takes seconds to import, which a process that only spawns the ranks is spared."""
+    gain: float = load("esper.training.fit:run_rank")(config, job)
+    return gain
 
 
 def _resumed(config: RunConfig, job: Job) -> RunConfig:
@@ -74,7 +80,7 @@ def _resumed(config: RunConfig, job: Job) -> RunConfig:
 def _spawn_ranks(config: RunConfig, job: Job) -> float:
     """Lightning's own launcher would replay the command line, and so start a sweep again in every rank."""
     ranks = config.trainer.devices
-    arguments = (config, job, find_free_network_port(), max(usable_cores() // ranks, 1))
+    arguments = (config, job, get_free_port(), max(usable_cores() // ranks, 1))
     context = start_processes(_rank, arguments, nprocs=ranks, join=False)
     try:
         while not context.join():
@@ -99,7 +105,7 @@ def _rank(rank: int, config: RunConfig, job: Job, port: int, cores: int) -> None
     logging.basicConfig(stream=sys.stdout, format="%(message)s", level=logging.ERROR if rank else logging.INFO)
     stop_on_signals()
     try:
-        run_rank(config, job)
+        _run_rank(config, job)
     except Interrupted as interruption:
         sys.exit(interruption.exit_code)
     except EsperError as error:
