@@ -4,6 +4,7 @@ import signal
 import numpy as np
 import pytest
 import torch
+from filelock import FileLock
 from helpers import SMALL, command, small_env
 from test_evaluation import call
 
@@ -78,7 +79,6 @@ def test_a_stopped_search_resumes_to_the_same_end_and_repeats_nothing(tmp_path, 
             file.write("[41.5,3")  # as a kill may leave it
     assert parts[0] + parts[1] == whole[:6]
 
-    (folder / ".hydra").mkdir()
     python, _, module, *arguments = shlex.split(capsys.readouterr().err.splitlines()[-1])
     done = command("tune", *arguments, cwd=tmp_path)
     assert (python, module, done.returncode) == ("python", "esper.tune", 0), done.stderr
@@ -91,14 +91,16 @@ def test_only_the_same_search_can_be_resumed(tmp_path, monkeypatch):
     with pytest.raises(Interrupted):
         call(tune, TuneConfig, tmp_path, *TUNING, "control=plateau")
     kept = (path := tmp_path / JOURNAL).read_bytes()
-    with pytest.raises(EsperError, match=r"control=plateau, reward.rent=\S+ Give"):
+    with pytest.raises(EsperError, match=r"another reward\.rent, control\. Give"):
         call(tune, TuneConfig, tmp_path, *TUNING, "reward.rent=7", f"resume={path}")
+    with FileLock(tmp_path / ".hydra/search.lock"), pytest.raises(EsperError, match="Another search"):
+        call(tune, TuneConfig, tmp_path, *TUNING, "control=plateau", f"resume={path}")
     assert path.read_bytes() == kept
 
     for content in (b"\x80\n", b"", b"[]\n"):
         path.write_bytes(content)
         with pytest.raises(EsperError, match="cannot be read"):
-            Journal.resume(path, {})
+            Journal.resume(path)
     path.write_bytes(kept.replace(b'"format":1', b'"format":2'))
     with pytest.raises(EsperError, match="newer Esper"):
-        Journal.resume(path, {})
+        Journal.resume(path)

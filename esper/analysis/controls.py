@@ -6,11 +6,13 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Sequence
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import yaml
+from filelock import FileLock, Timeout
 from omegaconf import OmegaConf
 
 from esper.analysis.journal import Journal
@@ -76,6 +78,18 @@ def _setting(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in flat.items() if not key.startswith(tuple(_IRRELEVANT))}
 
 
+@cache
+def _usual_setting() -> dict[str, Any]:
+    return _setting(load_config().model_dump(mode="json"))
+
+
+def _differing(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
+    """A setting that a file lacks is newer than it, and its default is what held then."""
+    usual = _usual_setting()
+    changed = [key for key, value in (usual | stored).items() if key in wanted and wanted[key] != value]
+    return changed + [key for key in stored.keys() ^ wanted.keys() if key not in usual]
+
+
 def _digest(path: Path) -> str:
     digest = hashlib.sha256()
     for each in (each for each in [path, *sorted(path.rglob("*"))] if each.is_file()):
@@ -113,20 +127,28 @@ def _search_each_kind(config: TuneConfig, env: GrowthEnv, journal: Journal) -> t
     return by_kind, spent
 
 
+def _open_journal(path: Path, config: TuneConfig, env: GrowthEnv, setting: dict[str, Any]) -> Journal:
+    wanted = {"control": config.control, "episodes": config.episodes, "seed": config.seed} | setting
+    wanted |= {"env.num_envs": env.num_envs, "blueprints": list(env.setup.catalog.names)}
+    if not config.resume:
+        return Journal.begin(path, wanted)
+    journal = Journal.resume(path)
+    if differing := _differing(journal.settings, wanted):
+        raise EsperError(f"{path} was begun with another {', '.join(differing)}. Give the same settings to resume.")
+    return journal
+
+
 def tune(config: TuneConfig, job: Job) -> None:
-    with GrowthEnv(config) as env:
-        setting = _setting(config.model_dump(mode="json"))
-        searching = {"control": config.control, "episodes": config.episodes, "seed": config.seed} | setting
-        searching["env.num_envs"] = config.env.num_envs
-        if config.resume:
-            journal = Journal.resume(config.resume, searching)
-        else:
-            journal = Journal.begin(job.folder / JOURNAL, searching)
-        try:
-            by_kind, spent = _search_each_kind(config, env, journal)
-        except Interrupted:
-            print(f"\nStopped. To continue:\n{job.resume_command('tune', journal.path)}", file=sys.stderr)
-            raise
+    setting, kept = _setting(config.model_dump(mode="json")), config.resume or job.folder / JOURNAL
+    try:
+        with GrowthEnv(config) as env, FileLock(job.folder / ".hydra" / "search.lock", timeout=0):
+            by_kind, spent = _search_each_kind(config, env, _open_journal(kept, config, env, setting))
+    except Timeout:
+        raise EsperError(f"Another search is at work in {job.folder}.") from None
+    except Interrupted:
+        if kept.exists():
+            print(f"\nStopped. To continue:\n{job.resume_command('tune', kept)}", file=sys.stderr)
+        raise
     commonest = by_kind.pop(next(iter(by_kind)))
     found = Tuned(format=FORMAT, tuned_for=setting, episodes=spent, other_kinds=by_kind, **dict(commonest))
     content = found.model_dump(mode="json", exclude_defaults=True)
@@ -139,7 +161,7 @@ def find_tuned(config: GrowthConfig, control: str, folder: Path | None) -> Tuned
     """The file for `control` under `folder`, or else the one that ships, if it was tuned for this setting."""
     if folder is not None and not folder.is_dir():
         raise EsperError(f"tuned_dir={folder} is not a folder. Give the one that esper.tune wrote to.")
-    wanted, usual = (_setting(each.model_dump(mode="json")) for each in (config, load_config()))
+    wanted = _setting(config.model_dump(mode="json"))
     for path in sorted((folder or TUNED_DIR).glob(f"**/{control}.yaml")):
         try:
             found = validate(Tuned, yaml.safe_load(path.read_bytes()))
@@ -148,10 +170,7 @@ def find_tuned(config: GrowthConfig, control: str, folder: Path | None) -> Tuned
         if found.format > FORMAT:
             raise EsperError(f"{path} has format {found.format}, from a newer Esper. Upgrade to read it.")
         tuned_for = _setting_of_format_1(found, path) if found.format == 1 else found.tuned_for
-        # A setting that the file lacks is newer than it, and its default is what held then.
-        differing = [key for key, value in (usual | tuned_for).items() if key in wanted and wanted[key] != value]
-        differing += [key for key in tuned_for.keys() ^ wanted.keys() if key not in usual]
-        if not differing:
+        if not (differing := _differing(tuned_for, wanted)):
             return found
         if folder is not None:
             log.warning("%s was tuned for another %s.", path, ", ".join(differing))

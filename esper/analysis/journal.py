@@ -16,29 +16,27 @@ FORMAT = 1
 class Journal:
     """A line of JSON for each result, in the order they were asked for, after one with the search's settings."""
 
-    def __init__(self, path: Path, earlier: list[Any]) -> None:
-        self.path, self._earlier = path, deque(earlier)
+    def __init__(self, path: Path, settings: dict[str, Any], earlier: list[Any]) -> None:
+        self.path, self.settings, self._earlier = path, settings, deque(earlier)
 
     @classmethod
     def begin(cls, path: Path, settings: dict[str, Any]) -> Self:
         write_atomically(path, _line({"format": FORMAT, "settings": settings}))
-        return cls(path, [])
+        return cls(path, settings, [])
 
     @classmethod
-    def resume(cls, path: Path, settings: dict[str, Any]) -> Self:
+    def resume(cls, path: Path) -> Self:
         try:
             *lines, unfinished = path.read_bytes().split(b"\n")
             header, *earlier = map(json.loads, lines)
-            version, stored = header["format"], header["settings"]
+            version, settings = header["format"], header["settings"]
         except (OSError, ValueError, TypeError, KeyError) as error:
             raise EsperError(f"{path} cannot be read as a search that esper.tune began: {error}") from None
         if version > FORMAT:
             raise EsperError(f"{path} has format {version}, from a newer Esper. Upgrade to read it.")
-        if differing := [f"{key}={value}" for key, value in stored.items() if settings.get(key) != value]:
-            raise EsperError(f"{path} is of a search with {', '.join(differing)}. Give the same settings to resume.")
         if unfinished:
             os.truncate(path, path.stat().st_size - len(unfinished))
-        return cls(path, earlier)
+        return cls(path, settings, earlier)
 
     def recall(self, compute: Callable[[], Any]) -> Any:
         """The next result of the earlier run or, once those are used up, that of `compute`."""
