@@ -198,6 +198,7 @@ def test_cifar10_reads_the_archive_or_its_folder_and_refuses_a_truncated_one(cif
 
 
 @pytest.mark.parametrize("task", ["text", "cifar10", "vectors", "blueprint", "dataset", "dataset and host"])
+@pytest.mark.slow
 def test_a_policy_trains_on_every_task(task, tmp_path, cifar_archive, caplog, request):
     request.addfinalizer(lambda: BLUEPRINTS.pop("pointwise", None))
     (tmp_path / "prose.txt").write_text(PROSE)
@@ -224,6 +225,7 @@ def test_the_envs_of_a_mix_take_turns(tmp_path):
     assert on_vectors == [False, True, False, True]
 
 
+@pytest.mark.slow
 def test_apply_writes_a_model_that_takes_the_raw_data_without_esper(tmp_path):
     x, y = PIXELS.transpose(0, 2, 3, 1), np.array(["zebra", "ant", "mole"])[LABELS]
     np.savez(tmp_path / "data.npz", x=x, y=y)

@@ -59,6 +59,7 @@ def sweep(tmp_path_factory):
     return folder / "jobs"
 
 
+@pytest.mark.slow
 def test_each_job_of_a_sweep_is_a_wandb_run_with_its_own_exit_code(sweep):
     jobs = [wandb_records(sweep / str(number)) for number in range(3)]
     assert [next(r["exit"].get("exit_code", 0) for r in records if "exit" in r) for records in jobs] == [0, 1, 0]
@@ -69,6 +70,7 @@ def test_each_job_of_a_sweep_is_a_wandb_run_with_its_own_exit_code(sweep):
     assert "outcomes/blueprint" in json.dumps(jobs[0]) and "return_histogram" in json.dumps(jobs[0])
 
 
+@pytest.mark.slow
 def test_wandb_holds_the_values_of_metrics_csv_and_every_panel_has_data(sweep):
     logged, rows = history(wandb_records(sweep / "0")), read_metrics(sweep / "0")
     assert [{name: theirs[name] for name in ours} for ours, theirs in zip(rows, logged, strict=True)] == rows
@@ -81,6 +83,7 @@ def test_wandb_holds_the_values_of_metrics_csv_and_every_panel_has_data(sweep):
         ), panel.title
 
 
+@pytest.mark.slow
 def test_every_metric_is_defined_and_documented(sweep):
     names = set().union(*read_metrics(sweep / "0")) - {"env_steps", "rollout"}
     assert {definition(name) for name in names} == set(METRICS)
@@ -142,6 +145,7 @@ def test_findings_reach_the_terminal_and_the_report_of_a_real_run(tmp_path, caps
     assert "The policy only waits" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_live_view_fits_80_by_24(tmp_path):
     terminal = {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "80", "LINES": "24"}
     printed = command(
@@ -152,6 +156,7 @@ def test_the_live_view_fits_80_by_24(tmp_path):
     assert all(word in frames[-1] for word in ("no growth", "left", "return_skewness", "tempo", "block1"))
 
 
+@pytest.mark.slow
 def test_online_mode_without_a_key_fails_at_once(tmp_path):
     environment = {
         "HOME": str(tmp_path),
@@ -163,6 +168,7 @@ def test_online_mode_without_a_key_fails_at_once(tmp_path):
     assert done.returncode and "wandb login" in done.stderr and "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_a_wandb_server_that_fails_in_mid_run_does_not_end_the_training(tmp_path):
     refused = []
 
@@ -196,6 +202,7 @@ def test_a_wandb_server_that_fails_in_mid_run_does_not_end_the_training(tmp_path
 
 
 @pytest.mark.skipif(not shutil.which("chromedriver"), reason="needs Chromium")
+@pytest.mark.slow
 def test_the_report_draws_in_a_browser_offline_and_shows_users_text_as_text(sweep, tmp_path):
     from selenium import webdriver
 

@@ -194,6 +194,7 @@ def test_friedman_tells_an_effect_from_noise():
     assert friedman([luck] * 3) == 1
 
 
+@pytest.mark.slow
 def test_levers_puts_every_head_through_its_filters(tmp_path):
     call(levers, LeversConfig, tmp_path, *SMALL, "instances=20", "env.batches_per_step=2", "env.episode_length=8")
     results = json.loads((tmp_path / "levers.json").read_text())["levers"]

@@ -542,6 +542,7 @@ def test_hosts_of_other_float_types_grow_and_rebuild(dtype, tmp_path):
     assert result.loss < result.loss_before and esper.rebuild(model, tmp_path)(data[0]).equal(result.model(data[0]))
 
 
+@pytest.mark.slow
 def test_a_padded_hugging_face_batch_grows_and_exports_at_any_length(tmp_path):
     tokens = counting()
     mask = (torch.arange(12) < 6 + torch.arange(48)[:, None] % 7).long()
@@ -606,6 +607,7 @@ def test_a_lazy_model_grows_the_same_with_gradient_checkpointing(reentrant):
     assert losses(reentrant) == pytest.approx(losses(None), abs=1e-6)
 
 
+@pytest.mark.slow
 def test_exports_take_other_image_sizes_and_sequence_lengths(results, tmp_path):
     class Signal(nn.Module):
         def __init__(self):
@@ -624,6 +626,7 @@ def test_exports_take_other_image_sizes_and_sequence_lengths(results, tmp_path):
 
 
 @pytest.mark.parametrize("collated", [True, False])
+@pytest.mark.slow
 def test_t5_grows_and_exports(collated, tmp_path):
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
     model = transformers.T5ForConditionalGeneration(

@@ -35,6 +35,7 @@ def test_every_config_composes(option):
     assert load_config(option).env.num_envs > 0
 
 
+@pytest.mark.slow
 def test_a_sweep_gives_a_folder_and_an_offline_wandb_run_for_each_job(tmp_path):
     result = command("run", "-m", "slots=one,three", "reward=contribution,sparse", "debug=smoke", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
@@ -77,6 +78,7 @@ def test_a_scripted_controller_goes_straight_to_the_summary(tmp_path):
         ("task=fashion_mnist task.data.path=nowhere", "nowhere/train-images-idx3-ubyte.gz is missing"),
     ],
 )
+@pytest.mark.slow
 def test_bad_input_gets_a_short_message_and_no_traceback(tmp_path, override, named):
     result = command("run", *override.split(), cwd=tmp_path)
     assert result.returncode != 0 and named in result.stderr
@@ -134,6 +136,7 @@ def test_saturation_reports_each_bound_apart_and_names_the_feature(module_and_ro
     assert caplog.messages == ["raw_accuracy_change is at its upper bound in 20 % of observations."]
 
 
+@pytest.mark.slow
 def test_a_users_yaml_may_have_crlf_and_one_that_hydra_would_misread_is_named(tmp_path):
     (tmp_path / "experiment").mkdir()
     (tmp_path / "experiment/windows.yaml").write_bytes("# @package _global_\r\nseed: 7\r\n".encode("utf-8-sig"))

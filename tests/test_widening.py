@@ -103,6 +103,7 @@ def llama():
         (llama, 2, "model.layers.0.mlp.gate_proj → silu → gate → model.layers.0.mlp.down_proj", "o_proj"),
     ],
 )
+@pytest.mark.slow
 def test_models_that_we_did_not_write_are_widened_saved_and_exported(build, count, pair, left_out, tmp_path):
     model, train, val = build()
     result = grow(model, train, val, "widen_small", slots="width", steps=3)
