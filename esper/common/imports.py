@@ -8,7 +8,7 @@ from typing import Any
 
 @cache  # so that the garbage of a sweep's earlier jobs is never frozen
 def load(name: str) -> Any:
-    """`module:attribute`. Torch and Lightning make a million lasting objects, which the collector need not visit."""
+    """`module:attribute`. Torch and Lightning make many lasting objects, which the collector need not visit."""
     gc.disable()
     try:
         return resolve_name(name)
