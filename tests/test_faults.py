@@ -74,7 +74,7 @@ def test_a_run_killed_at_any_moment_resumes(tmp_path):
         while not (folder / "metrics.csv").exists():
             assert process.is_alive()
             time.sleep(0.02)
-        time.sleep(random.Random(number).uniform(0, 0.5))
+        time.sleep(random.Random(number).uniform(0, 0.8))
         process.kill()
         process.join()
         return len(read_rows(folder / "metrics.csv"))
