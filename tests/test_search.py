@@ -70,6 +70,7 @@ def test_a_stopped_search_resumes_to_the_same_end_and_repeats_nothing(tmp_path, 
     call(tune, TuneConfig, tmp_path / "whole", *TUNING)
 
     folder, parts = tmp_path / "in parts", []
+    (folder / ".hydra").mkdir(parents=True)  # which marks a run folder
     resuming = f'resume="{folder / JOURNAL}"'
     for calls, start in ((1, ()), (5, (resuming,))):  # while it explores, and then in the race
         parts.append(stop_after(calls, monkeypatch))
@@ -93,9 +94,12 @@ def test_only_the_same_search_can_be_resumed(tmp_path, monkeypatch):
     kept = (path := tmp_path / JOURNAL).read_bytes()
     with pytest.raises(EsperError, match=r"another reward\.rent, control\. Give"):
         call(tune, TuneConfig, tmp_path, *TUNING, "reward.rent=7", f"resume={path}")
-    with FileLock(tmp_path / ".hydra/search.lock"), pytest.raises(EsperError, match="Another search"):
-        call(tune, TuneConfig, tmp_path, *TUNING, "control=plateau", f"resume={path}")
-    assert path.read_bytes() == kept
+    for folder in (tmp_path, tmp_path / "elsewhere"):
+        with FileLock(f"{path}.lock"), pytest.raises(EsperError, match="Another run"):
+            call(tune, TuneConfig, folder, *TUNING, "control=plateau", f"resume={path}")
+    with pytest.raises(EsperError, match="not a file"):
+        call(tune, TuneConfig, tmp_path, *TUNING, f"resume={tmp_path}/typo/search.jsonl")
+    assert path.read_bytes() == kept and not (tmp_path / "typo").exists()
 
     for content in (b"\x80\n", b"", b"[]\n"):
         path.write_bytes(content)

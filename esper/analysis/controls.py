@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import math
-import sys
 from collections import Counter
 from collections.abc import Sequence
 from functools import cache
@@ -12,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 from omegaconf import OmegaConf
 
 from esper.analysis.journal import Journal
@@ -21,7 +19,6 @@ from esper.analysis.search import SPACES, Search, training_instances
 from esper.common.errors import EsperError
 from esper.common.files import write_atomically
 from esper.common.settings import CONF_DIR, Section
-from esper.common.signals import Interrupted
 from esper.config.job import Job
 from esper.config.loading import load_config, validate
 from esper.config.schema import GrowthConfig, TuneConfig
@@ -140,15 +137,11 @@ def _open_journal(path: Path, config: TuneConfig, env: GrowthEnv, setting: dict[
 
 def tune(config: TuneConfig, job: Job) -> None:
     setting, kept = _setting(config.model_dump(mode="json")), config.resume or job.folder / JOURNAL
-    try:
-        with GrowthEnv(config) as env, FileLock(job.folder / ".hydra" / "search.lock", timeout=0):
-            by_kind, spent = _search_each_kind(config, env, _open_journal(kept, config, env, setting))
-    except Timeout:
-        raise EsperError(f"Another search is at work in {job.folder}.") from None
-    except Interrupted:
-        if kept.exists():
-            print(f"\nStopped. To continue:\n{job.resume_command('tune', kept)}", file=sys.stderr)
-        raise
+    if config.resume and not kept.is_file():
+        raise EsperError(f"resume={kept} is not a file. Give a search's {JOURNAL}.")
+    # The lock lies beside the journal, which is added to wherever it is.
+    with GrowthEnv(config) as env, job.resumable("tune", kept, lock=Path(f"{kept}.lock")):
+        by_kind, spent = _search_each_kind(config, env, _open_journal(kept, config, env, setting))
     commonest = by_kind.pop(next(iter(by_kind)))
     found = Tuned(format=FORMAT, tuned_for=setting, episodes=spent, other_kinds=by_kind, **dict(commonest))
     content = found.model_dump(mode="json", exclude_defaults=True)

@@ -38,6 +38,10 @@ class Journal:
             os.truncate(path, path.stat().st_size - len(unfinished))
         return cls(path, settings, earlier)
 
+    @property
+    def has_caught_up(self) -> bool:
+        return not self._earlier
+
     def recall(self, compute: Callable[[], Any]) -> Any:
         """The next result of the earlier run or, once those are used up, that of `compute`."""
         if self._earlier:

@@ -221,7 +221,8 @@ class Search:
             rows = (rows - rows.mean(1, keepdim=True)).flatten(0, 1)  # takes out the luck of each instance
             self._gram += rows[:, :-1].T @ rows[:, :-1]
             self._moment += rows[:, :-1].T @ rows[:, -1]
-            log.info("Explored for %d episodes.", self.spent)
+            if self._journal.has_caught_up:
+                log.info("Explored for %d episodes.", self.spent)
 
     def _favourites(self) -> list[Choices]:
         self._population = self._promising(200, rounds=4)

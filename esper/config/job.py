@@ -4,16 +4,21 @@ import os
 import re
 import secrets
 import shlex
+import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
+from filelock import FileLock, Timeout
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from esper.common.errors import EsperError
+from esper.common.signals import Interrupted
 
 CHECKPOINT = Path("checkpoints", "last.ckpt")
 
@@ -72,6 +77,19 @@ class Job:
     @property
     def typed_keys(self) -> set[str]:
         return {override.partition("=")[0].lstrip("+~") for override in self.overrides}
+
+    @contextmanager
+    def resumable(self, command: str, checkpoint: Path, lock: Path) -> Iterator[None]:
+        """Keeps a second process off the checkpoint, and says how to continue from it after a signal."""
+        try:
+            with FileLock(lock, timeout=0):
+                yield
+        except Timeout:
+            raise EsperError(f"Another run is at work on {checkpoint}.") from None
+        except Interrupted:
+            if checkpoint.exists():
+                print(f"\nStopped. To continue:\n{self.resume_command(command, checkpoint)}", file=sys.stderr)
+            raise
 
     def resume_command(self, command: str, checkpoint: Path) -> str:
         kept = [override for override in self.overrides if not override.startswith("resume=")]

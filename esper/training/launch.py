@@ -6,7 +6,6 @@ import os
 import sys
 
 import torch
-from filelock import FileLock, Timeout
 from torch.distributed.elastic.utils.distributed import get_free_port
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException, start_processes
 
@@ -45,16 +44,10 @@ def run(config: RunConfig, job: Job) -> float:
         raise EsperError(
             f"There are {os.environ['WORLD_SIZE']} ranks; set trainer.devices and trainer.num_nodes to match."
         )
-    try:
-        with FileLock(job.folder / ".hydra" / f"rank-{os.environ.get('RANK', 0)}.lock", timeout=0):
-            alone = under_torchrun or config.trainer.devices == 1
-            return _run_rank(config, job) if alone else _spawn_ranks(config, job)
-    except Timeout:
-        raise EsperError(f"Another run is at work in {job.folder}.") from None
-    except Interrupted:
-        if (job.folder / CHECKPOINT).exists():
-            print(f"\nStopped. To continue:\n{job.resume_command('run', job.folder / CHECKPOINT)}", file=sys.stderr)
-        raise
+    lock = job.folder / ".hydra" / f"rank-{os.environ.get('RANK', 0)}.lock"
+    with job.resumable("run", job.folder / CHECKPOINT, lock):
+        alone = under_torchrun or config.trainer.devices == 1
+        return _run_rank(config, job) if alone else _spawn_ranks(config, job)
 
 
 def _run_rank(config: RunConfig, job: Job) -> float:
