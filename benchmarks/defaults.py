@@ -3,7 +3,8 @@
 python benchmarks/defaults.py [POLICY]
 
 The hosts and data are the suite's. `grow` gets half of the validation rows and is scored on the other half, so no test
-data is read. It trains no twin, as a `Grower` has none to fall back on.
+data is read. It trains no twin, as a `Grower` has none to fall back on. Finished runs are kept in
+outputs/benchmarks.
 """
 
 import itertools
@@ -14,7 +15,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from seeds import on_all_cores, row
+from seeds import kept, on_all_cores, row
 from torch import Tensor
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
@@ -68,6 +69,7 @@ SETTINGS: dict[str, Callable[[Instance], dict[str, Any]]] = {
 }
 
 
+@kept
 def score(controller: str, slots: int | None, setting: str, instance: Instance) -> float:
     task, options = suite(), SETTINGS[setting](instance)
     host, objective, splits = task.build_host(instance), task.objective_of(instance), task.splits(instance)

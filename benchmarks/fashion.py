@@ -3,52 +3,44 @@
 python benchmarks/fashion.py
 
 25 steps of 20 minibatches with cosine decay. Each side's learning rate is tuned on validation data, and the seeds share
-the host's. Finished runs are kept in outputs/seeds.
+the host's. Finished runs are kept in outputs/benchmarks.
 """
 
-import json
 from functools import partial
 
 import torch
 from seed_cases import CASES, splits_of
-from seeds import KEPT, RUNS, TUNING_RUNS, best_rate, on_all_cores, row
+from seeds import RUNS, TUNING_RUNS, best_rate, kept, on_all_cores, row
 from torch import Tensor
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
 import esper
 from esper.analysis.statistics import paired_lead
-from esper.common.files import write_json
 
 NAME = "Fashion-MNIST, CNN"
 
 
+@kept
 def run(controller: str | None, width: int, rate: float, seed: int) -> dict[str, float]:
-    if not (path := KEPT / f"fashion-{controller}-{width}-{rate}-{seed}.json").exists():
-        train, val, test = (part.take(torch.arange(len(part))) for part in vars(splits_of(NAME)).values())
-        torch.manual_seed(seed)
-        result = esper.grow(
-            *(CASES[NAME].host(width), train, (val[0][:500], val[1][:500])),
-            batches_per_step=CASES[NAME].batches_per_step,
-            optimizer=partial(torch.optim.Adam, lr=rate, fused=True),
-            scheduler=CosineAnnealingLR,
-            seed_lr=rate,
-            controller=controller,
-            compare=False,  # the ungrown host is a side of its own here
-            seed=seed,
-            progress=False,
-        )
+    train, val, test = (part.take(torch.arange(len(part))) for part in vars(splits_of(NAME)).values())
+    torch.manual_seed(seed)
+    result = esper.grow(
+        *(CASES[NAME].host(width), train, (val[0][:500], val[1][:500])),
+        batches_per_step=CASES[NAME].batches_per_step,
+        optimizer=partial(torch.optim.Adam, lr=rate, fused=True),
+        scheduler=CosineAnnealingLR,
+        seed_lr=rate,
+        controller=controller,
+        compare=False,  # the ungrown host is a side of its own here
+        seed=seed,
+        progress=False,
+    )
 
-        @torch.no_grad()
-        def accuracy(x: Tensor, y: Tensor) -> float:
-            return 100 * (torch.cat([*map(result.model, x.split(250))]).argmax(1) == y).double().mean().item()
+    @torch.no_grad()
+    def accuracy(x: Tensor, y: Tensor) -> float:
+        return 100 * (torch.cat([*map(result.model, x.split(250))]).argmax(1) == y).double().mean().item()
 
-        figures = {
-            "validation": accuracy(*val),
-            "test": accuracy(*test),
-            "size": result.host_params + result.added_params,
-        }
-        write_json(path, figures | {"seeds": [f"{seed.blueprint} at {seed.site}" for seed in result.plan]})
-    return json.loads(path.read_text())
+    return {"validation": accuracy(*val), "test": accuracy(*test), "size": result.host_params + result.added_params}
 
 
 def side(controller: str | None, width: int) -> tuple[float, dict[str, Tensor]]:

@@ -3,7 +3,7 @@
 python benchmarks/seeds.py [targets] [timing] [blueprints] [pretrained]
 
 Every run has a fixed schedule and cosine decay. Each side's learning rate is tuned on validation data, and the seeds
-share the host's. Finished runs are kept in outputs/seeds, so an interrupted benchmark goes on; delete it to start anew.
+share the host's. Finished runs are kept in outputs/benchmarks; delete it to start anew.
 """
 
 import hashlib
@@ -12,9 +12,9 @@ import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from unittest.mock import patch
 
 import loky
@@ -34,7 +34,8 @@ from esper.growth.sites import Role, Site
 from esper.growth.widening import widening
 from esper.lifecycle.actions import CHOICES
 
-KEPT = Path("outputs/seeds")
+T = TypeVar("T")
+KEPT = Path("outputs/benchmarks")
 RATES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2)
 TUNING_RUNS, RUNS, SURVEY_RUNS = 2, 5, 3
 
@@ -91,11 +92,22 @@ class Side:
     tempo: int | None = 3  # None: blended from the first minibatch on
 
 
+def kept(function: Callable[..., T]) -> Callable[..., T]:
+    """Each result is stored under its arguments, so that an interrupted benchmark goes on."""
+
+    @wraps(function)
+    def recalled(*arguments: Any) -> T:
+        name = hashlib.sha256(repr(arguments).encode()).hexdigest()[:16]
+        if not (path := KEPT / function.__module__ / f"{name}.json").exists():
+            write_json(path, function(*arguments))
+        return json.loads(path.read_text())
+
+    return recalled
+
+
+@kept
 def run(side: Side, rate: float, pool: str, index: int) -> dict[str, float]:
     """Quality on test data for the held-out pool, and on validation data for the others."""
-    path = KEPT / f"{hashlib.sha256(repr((side, rate, pool, index)).encode()).hexdigest()[:16]}.json"
-    if path.exists():
-        return json.loads(path.read_text())
     case, sites = CASES[side.case], side.sites or (CASES[side.case].site,)
     overrides = (
         *("env.num_envs=1", "env.group_size=1", "env.workers=1", "env.engine=loop", "env.param_budget=1000000"),
@@ -116,11 +128,7 @@ def run(side: Side, rate: float, pool: str, index: int) -> dict[str, float]:
         episodes = play(env.start(env.instances(pool, [index]), [plan]), FixedSchedules([schedule]))
         quality = episodes.measure_whole("test" if pool == "held_out" else "validation")[1][0, 0].item()
     host, added = int(episodes.facts.parameters), int(episodes.added_parameters)
-    write_json(
-        path,
-        {"quality": quality, "host": host, "added": added, "rent": episodes.rent(episodes.added_parameters).item()},
-    )
-    return json.loads(path.read_text())
+    return {"quality": quality, "host": host, "added": added, "rent": episodes.rent(episodes.added_parameters).item()}
 
 
 def runs(side: Side, rate: float, pool: str, count: int, field: str = "quality") -> Tensor:
