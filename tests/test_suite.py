@@ -34,7 +34,7 @@ from esper.tasks.hosts import mlp
 from esper.tasks.suite import sources
 from esper.tasks.suite.data import DATA_SETS, DataSet
 from esper.tasks.suite.hosts import KINDS, Shape
-from esper.tasks.suite.task import TRAIN_ROWS, Host, Suite
+from esper.tasks.suite.task import TRAIN_ROWS, Host, Suite, UntunedOnFeatures
 
 BY_NAME = {each.name: each for each in DATA_SETS}
 TINY = ("task=suite", "env.episode_length=6", "env.batches_per_step=1", "env.batch_size=16", "env.workers=1")
@@ -116,6 +116,13 @@ def test_every_host_has_a_tuned_rate_and_its_share_of_the_rows(data):
     letter = Host(BY_NAME["letter"], "mlp", 2, 8).architecture
     scarce, other, full = (task.splits(Instance(0, *draw, letter)).train for draw in ((0, 0), (0, 1), (2, 0)))
     assert (len(scarce), len(full)) == (300, 360) and set(scarce.rows.tolist()) != set(other.rows.tolist())
+
+
+def test_the_suite_as_users_train_has_one_rate_and_slots_on_features_alone(data):
+    task = UntunedOnFeatures(load_config("task=suite"))
+    for instance in task.architectures():
+        assert task.rate_scale(instance) == 1
+        assert [site.role for site in task.find_sites(instance)] == [Role.FEATURES] * 3
 
 
 def test_a_host_is_resized_to_the_nearest_number_of_parameters():

@@ -174,3 +174,21 @@ class Suite(IndexedTask):
         if isinstance(host, CausalTransformer):
             return [replace(site, mixing=Mixing.CAUSAL) for site in sites]
         return super().with_mixing(host, trace, sites)
+
+
+class OnFeatures(Suite):
+    """With no slot for the input or the width, as `grow` has it for a user who sets `slots`."""
+
+    def site_names(self, instance: Instance) -> list[str]:
+        return [name for name in super().site_names(instance) if name not in ("input", "width")]
+
+
+class Untuned(Suite):
+    """Every host learns at `task.optimizer.lr` itself. `grow`'s 0.001 is far below what suits a small CNN."""
+
+    def rate_scale(self, instance: Instance) -> float:
+        return 1.0
+
+
+class UntunedOnFeatures(Untuned, OnFeatures):
+    pass
