@@ -7,20 +7,24 @@ data is read. It trains no twin, as a `Grower` has none to fall back on. Finishe
 outputs/benchmarks.
 """
 
+import hashlib
 import itertools
 import sys
 from collections.abc import Callable
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from seeds import kept, on_all_cores, row
+from seeds import KEPT, kept, on_all_cores, row
 from torch import Tensor
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
 import esper
 from esper.analysis.statistics import paired_lead
+from esper.common.files import write_atomically
+from esper.controllers.loading import SHIPPED_POLICY
 from esper.growth.course import percent_fall
 from esper.tasks.base import Instance
 from esper.tasks.suite.task import USUAL_RATE, Suite
@@ -89,7 +93,15 @@ def instances_of(kinds: tuple[str, ...]) -> list[Instance]:
     return list(itertools.islice((each for each in drawn if suite().kind_of(each) in kinds), INSTANCES * len(SETTINGS)))
 
 
-def main(policy: str = "tamiyo") -> None:
+def named_by_content(policy: Path) -> str:
+    """A copy, so that a policy retrained in the same place does not get the kept scores of the one before."""
+    content = policy.read_bytes()
+    write_atomically(copy := KEPT / f"{hashlib.sha256(content).hexdigest()[:16]}{policy.suffix}", content)
+    return str(copy)
+
+
+def main(path: str | Path = SHIPPED_POLICY) -> None:
+    policy = named_by_content(Path(path))
     row("Host", "Slots", *SETTINGS, "The policy's lead over all")
     for (host, kinds), (label, slots) in itertools.product(HOSTS.items(), SLOTS.items()):
         settings, instances = [*SETTINGS] * INSTANCES, instances_of(kinds)
