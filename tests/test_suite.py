@@ -86,7 +86,7 @@ def test_missing_data_or_a_misplaced_setting_is_named(tmp_path, monkeypatch):
     with pytest.raises(EsperError, match="grows one model"):
         validate(ApplyConfig, compose("apply", "task=suite"))
     (tmp_path / "cookie").write_text("another text")
-    monkeypatch.setattr(sources, "FORTUNES", tmp_path / "cookie")
+    monkeypatch.setattr(sources, "FORTUNES", tmp_path)
     with pytest.raises(EsperError, match="differs from the file"):
         sources.fortunes()
 
