@@ -236,7 +236,7 @@ def test_each_policy_meets_the_controls_of_its_own_fold(data, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not sources.FORTUNES.exists(), reason="needs Debian's fortunes")
+@pytest.mark.skipif(not (sources.FORTUNES / "cookie").exists(), reason="needs Debian's fortunes")
 def test_the_real_data_is_fetched_and_can_be_learned(tmp_path, monkeypatch):
     done = command("suite", cwd=tmp_path, env={"XDG_CACHE_HOME": str(tmp_path)})
     assert done.returncode == 0, done.stderr
