@@ -154,8 +154,7 @@ def named_by_content(policy: Path) -> str:
 def main(path: str | Path = SHIPPED_POLICY, *hosts: str) -> None:
     policy = named_by_content(Path(path))
     for data_set in NEW_DATA_SETS:
-        if not data_set.path.exists():
-            data_set.fetch()
+        data_set.load_or_fetch()
     row("Host", "Slots", "The policy's lead on the suite", "On new data sets")
     for host, (label, slots) in itertools.product(hosts or HOSTS, SLOTS.items()):
         row(host, label, *(str(trials(HOSTS[host]).lead(policy, slots)) for trials in (on_the_suite, on_new_data)))

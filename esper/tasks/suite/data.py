@@ -62,6 +62,13 @@ class DataSet:
             ) from None
         return [Arrays(stored[f"{each}.inputs"], stored[f"{each}.targets"]) for each in ("train", "validation", "test")]
 
+    def load_or_fetch(self) -> list[Arrays]:
+        try:
+            return self.load(torch.device("cpu"))
+        except EsperError:
+            self.fetch()
+            return self.load(torch.device("cpu"))
+
 
 def _standardized(values: torch.Tensor, train: torch.Tensor) -> torch.Tensor:
     """Each column or channel, by the training rows."""
@@ -97,10 +104,6 @@ DATA_SETS = (
 
 def fetch_all() -> None:
     for data_set in DATA_SETS:
-        try:
-            train = data_set.load(torch.device("cpu"))[0]
-        except EsperError:
-            data_set.fetch()
-            train = data_set.load(torch.device("cpu"))[0]
+        train = data_set.load_or_fetch()[0]
         print(f"{data_set.name}: {len(train):,} training rows of {list(train.inputs.shape[1:])}", flush=True)
     print(f"The suite is in {DATA_SETS[0].path.parent}")
