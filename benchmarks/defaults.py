@@ -2,9 +2,9 @@
 
 python benchmarks/defaults.py [POLICY [MLP] [CNN] [transformer]]
 
-The hosts are the suite's, on its data sets and on new ones. `grow` gets half of the validation rows and is scored on
-the other half, so no test data is used. It trains no twin, as a `Grower` has none to fall back on. Finished runs are
-kept in outputs/benchmarks.
+The hosts are the suite's, on its data sets and on new ones, and those of `task=puzzles`. `grow` gets half of the
+validation rows and is scored on the other half, so no test data is used. It trains no twin, as a `Grower` has none to
+fall back on. Finished runs are kept in outputs/benchmarks.
 """
 
 import hashlib
@@ -29,8 +29,9 @@ from esper.common.files import write_atomically
 from esper.common.randomness import seeded
 from esper.controllers.loading import SHIPPED_POLICY
 from esper.growth.course import percent_fall
-from esper.tasks.base import Instance
+from esper.tasks.base import IndexedTask, Instance
 from esper.tasks.objectives import Classification, Objective, Regression
+from esper.tasks.puzzles import Puzzles
 from esper.tasks.suite.hosts import KINDS, Shape
 from esper.tasks.suite.task import TRAIN_ROWS, USUAL_RATE, Suite
 from esper.user.batches import Batch
@@ -47,6 +48,11 @@ SLOTS = {"default": None, "`slots=3`": 3}
 @cache
 def suite() -> Suite:
     return Suite(esper.load_config("task=suite"))
+
+
+@cache
+def puzzles() -> Puzzles:
+    return Puzzles(esper.load_config("task=puzzles"))
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
@@ -103,13 +109,22 @@ def grown_score(host: nn.Module, objective: Objective, train: Batch, val: Batch,
     return quality.item() - suite().config.reward.rent * result.added_params / result.host_params
 
 
-@kept
-def score(controller: str, slots: int | None, setting: str, instance: Instance) -> float:
-    task, splits = suite(), suite().splits(instance)
+def instance_score(task: IndexedTask, controller: str, slots: int | None, setting: str, instance: Instance) -> float:
+    splits = task.splits(instance)
     train, val = (part.take(torch.arange(len(part))) for part in (splits.train, splits.validation))
     options = tuned(instance) if setting == TUNED else UNTUNED[setting](len(splits.train))
     options |= {"controller": controller, "slots": slots, "seed": instance.seed}
     return grown_score(task.build_host(instance), task.objective_of(instance), train, val, **options)
+
+
+@kept
+def score(controller: str, slots: int | None, setting: str, instance: Instance) -> float:
+    return instance_score(suite(), controller, slots, setting, instance)
+
+
+@kept
+def score_on_puzzle(controller: str, slots: int | None, setting: str, instance: Instance) -> float:
+    return instance_score(puzzles(), controller, slots, setting, instance)
 
 
 @kept
@@ -144,6 +159,12 @@ def on_new_data(kinds: tuple[str, ...]) -> Trials:
     return Trials(score_on_new, cases, [name for _, name, _, _ in cases])
 
 
+def on_puzzles() -> Trials:
+    instances = (puzzles().instance(0, "validation", index) for index in itertools.count())
+    cases = list(zip([*UNTUNED] * INSTANCES, instances, strict=False))
+    return Trials(score_on_puzzle, cases, [str(instance) for _, instance in cases])
+
+
 def named_by_content(policy: Path) -> str:
     """A copy, so that a policy retrained in the same place does not get the kept scores of the one before."""
     content = policy.read_bytes()
@@ -155,9 +176,10 @@ def main(path: str | Path = SHIPPED_POLICY, *hosts: str) -> None:
     policy = named_by_content(Path(path))
     for data_set in NEW_DATA_SETS:
         data_set.load_or_fetch()
-    row("Host", "Slots", "The policy's lead on the suite", "On new data sets")
+    row("Host", "Slots", "The policy's lead on the suite", "On new data sets", "On puzzles")
     for host, (label, slots) in itertools.product(hosts or HOSTS, SLOTS.items()):
-        row(host, label, *(str(trials(HOSTS[host]).lead(policy, slots)) for trials in (on_the_suite, on_new_data)))
+        leads = [str(trials(HOSTS[host]).lead(policy, slots)) for trials in (on_the_suite, on_new_data)]
+        row(host, label, *leads, str(on_puzzles().lead(policy, slots)) if host == "MLP" else "")
 
 
 if __name__ == "__main__":

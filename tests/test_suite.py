@@ -34,7 +34,7 @@ from esper.tasks.hosts import mlp
 from esper.tasks.suite import sources
 from esper.tasks.suite.data import DATA_SETS, DataSet
 from esper.tasks.suite.hosts import KINDS, Shape
-from esper.tasks.suite.task import TRAIN_ROWS, Host, Suite, UntunedOnFeatures
+from esper.tasks.suite.task import TRAIN_ROWS, Host, Suite, UntunedCnns, UntunedOnFeatures
 
 BY_NAME = {each.name: each for each in DATA_SETS}
 TINY = ("task=suite", "env.episode_length=6", "env.batches_per_step=1", "env.batch_size=16", "env.workers=1")
@@ -123,6 +123,13 @@ def test_the_suite_as_users_train_has_one_rate_and_slots_on_features_alone(data)
     for instance in task.architectures():
         assert task.rate_scale(instance) == 1
         assert [site.role for site in task.find_sites(instance)] == [Role.FEATURES] * 3
+
+
+def test_the_cnns_alone_are_of_every_kind_and_keep_out_of_the_fold(data):
+    task = UntunedCnns(load_config("task=suite", "task.data.fold=1"))
+    instances = [task.instance(0, "train", index) for index in range(60)]
+    assert set(map(task.kind_of, instances)) == {"pooled_1d", "flat_1d", "pooled_2d", "flat_2d"}
+    assert set(map(task.fold_of, instances)) == {0, 2} and len(set(instances)) == 60
 
 
 def test_a_host_is_resized_to_the_nearest_number_of_parameters():

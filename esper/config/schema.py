@@ -166,6 +166,7 @@ class RunConfig(GrowthConfig):
     summary_instances: Annotated[int, Field(ge=2)]
     mix: list[str]
     resume: Path | None
+    start_from: Path | None
 
     @model_validator(mode="after")
     def _whole_groups_for_each_rank(self) -> Self:

@@ -39,12 +39,12 @@ def roles_known_to(controller: object) -> set[Role]:
     return set(map(Role, _spec_of(controller).roles))
 
 
-def _policy_file(name: str | Path) -> Path:
-    return SHIPPED_POLICY if name == "tamiyo" else Path(name).expanduser()
+def policy_file(name: str | Path) -> Path:
+    return SHIPPED_POLICY if str(name) == "tamiyo" else Path(name).expanduser()
 
 
 def _spec_of(name: str | Path) -> PolicySpec:
-    return PolicySpec(**read_checkpoint(_policy_file(name))["esper"]["policy"])
+    return PolicySpec(**read_checkpoint(policy_file(name))["esper"]["policy"])
 
 
 def controller_named(name: str | Path | None, catalog: Catalog, greedy: bool = True) -> Controller:
@@ -58,4 +58,4 @@ def controller_named(name: str | Path | None, catalog: Catalog, greedy: bool = T
         return controller
     if name != "tamiyo" and not Path(name).suffix:
         raise unknown("controller", str(name), names)
-    return PolicyController(load_policy(_policy_file(name)), greedy)
+    return PolicyController(load_policy(policy_file(name)), greedy)

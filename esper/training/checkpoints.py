@@ -13,7 +13,8 @@ from esper.controllers.tamiyo import PolicySpec
 
 
 def describe_run(config: RunConfig, spec: PolicySpec) -> dict[str, Any]:
-    settings = config.model_dump(mode="json") | {"resume": None}  # a policy is shared, and that path is private
+    # A policy is shared, and these paths are private.
+    settings = config.model_dump(mode="json") | {"resume": None, "start_from": None}
     return {"format": FORMAT, "policy": spec.model_dump(), "config": inert(settings)}
 
 

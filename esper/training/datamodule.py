@@ -37,8 +37,8 @@ class RolloutDataModule(lightning.LightningDataModule):
         return _OneRollout(self._next_rollout)
 
     def _next_rollout(self) -> Rollout:
-        if self.module.env_steps == 0:
-            for number in range(len(self.envs)):  # warms the normalizers up
+        if self.module.env_steps == 0 and not self.module.config.start_from:
+            for number in range(len(self.envs)):  # warms a new policy's normalizers up
                 self.module.absorb(self._collect(number))
         start = time.perf_counter()
         rollout = self._collect(len(self.envs) + self.module.current_epoch)

@@ -25,6 +25,7 @@ from esper.config.job import CHECKPOINT, Job, is_first_rank
 from esper.config.loading import build, load_config
 from esper.config.schema import RunConfig
 from esper.controllers.base import Controller
+from esper.controllers.loading import policy_file
 from esper.controllers.policy_files import extract_policy, load_policy
 from esper.controllers.tamiyo import PolicyController, PolicySpec
 from esper.env.vector import GrowthEnv
@@ -89,14 +90,24 @@ class _OwnSigterm(Callback):
             signal.signal(signal.SIGTERM, self._handler)
 
 
+def _first_module(config: RunConfig, envs: list[GrowthEnv]) -> TamiyoModule:
+    fresh = PolicySpec.of(config.policy, [env.setup.catalog for env in envs])
+    if not (source := config.resume or config.start_from):
+        return TamiyoModule(config, fresh)
+    # It keeps its own spec, as blueprints or features that have been added since would change its size.
+    trained = load_policy(policy_file(source))
+    module = TamiyoModule(
+        config, trained.spec.model_copy(update={"roles": sorted({*trained.spec.roles, *fresh.roles})})
+    )
+    module.policy.load_state_dict(trained.state_dict())
+    return module
+
+
 def _train(config: RunConfig, job: Job, envs: list[GrowthEnv], callbacks: list[Any]) -> Controller:
     for library in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(library).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", module="lightning")
-    spec = PolicySpec.of(config.policy, [env.setup.catalog for env in envs])
-    if config.resume:  # blueprints or features that have been added since would change the policy's size
-        spec = load_policy(config.resume).spec
-    module = TamiyoModule(config, spec)
+    module = _first_module(config, envs)
     files, ranks = RunFiles(job), config.trainer.ranks
     under_torchrun = TorchElasticEnvironment.detect()
     # Each callback reads what those before it have added to the row of metrics.

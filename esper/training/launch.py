@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import sys
+from pathlib import Path
 
 import torch
 from torch.distributed.elastic.utils.distributed import get_free_port
@@ -16,6 +17,7 @@ from esper.config.job import CHECKPOINT, Job
 from esper.config.loading import load_config, validate
 from esper.config.schema import RunConfig
 from esper.config.stored import inherit
+from esper.controllers.loading import policy_file
 from esper.controllers.policy_files import read_checkpoint
 from esper.engines.choice import usable_cores
 
@@ -35,7 +37,10 @@ _FREE = (
 
 def run(config: RunConfig, job: Job) -> float:
     """Returns the validation gain."""
-    config = _resumed(config, job) if config.resume else config
+    if config.resume:
+        config = _resumed(config, job)
+    elif config.start_from:
+        _check_start(config, config.start_from, job)
     under_torchrun = "LOCAL_RANK" in os.environ
     if config.trainer.num_nodes > 1 and not under_torchrun:
         raise EsperError("trainer.num_nodes above 1 needs a launcher on each machine: start them with torchrun.")
@@ -56,13 +61,23 @@ def _run_rank(config: RunConfig, job: Job) -> float:
     return gain
 
 
+def _check_start(config: RunConfig, source: Path, job: Job) -> None:
+    if config.controller:
+        raise EsperError("start_from trains a policy further, so it needs controller=tamiyo.")
+    if ignored := [key for key in job.typed_keys if key.split(".")[0] == "policy" and key not in _FREE]:
+        raise EsperError(f"The policy in start_from keeps its own size, heads and features. Leave out {ignored[0]}.")
+    read_checkpoint(policy_file(source))
+
+
 def _resumed(config: RunConfig, job: Job) -> RunConfig:
     assert config.resume is not None
     checkpoint = read_checkpoint(config.resume)
     if "optimizer_states" not in checkpoint:
         raise EsperError(f"{config.resume} holds only a policy. Resume from a run's {CHECKPOINT}.")
     present, defaults = (each.model_dump(mode="json") for each in (config, load_config()))
-    merged, conflicts = inherit(checkpoint["esper"]["config"], present, defaults, job.typed_keys, keep=["resume"])
+    merged, conflicts = inherit(
+        checkpoint["esper"]["config"], present, defaults, job.typed_keys, keep=["resume", "start_from"]
+    )
     if conflicts := [key for key in conflicts if not key.startswith(_FREE)]:
         raise EsperError(
             f"These settings differ from the checkpoint's: {', '.join(conflicts)}. Leave them out to resume."

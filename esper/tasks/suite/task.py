@@ -1,6 +1,7 @@
 """An instance of the suite draws a data set, a host that suits it, and a number of training rows."""
 
 import csv
+import itertools
 import math
 import random
 from dataclasses import dataclass, replace
@@ -188,6 +189,13 @@ class Untuned(Suite):
 
     def rate_scale(self, instance: Instance) -> float:
         return 1.0
+
+
+class UntunedCnns(Untuned):
+    def instance(self, seed: int, pool: Pool, index: int) -> Instance:
+        among_all = super().instance
+        drawn = (among_all(derive_seed(seed, "try", number), pool, index) for number in itertools.count())
+        return next(each for each in drawn if self.kind_of(each) not in ("mlp", "transformer"))
 
 
 class UntunedOnFeatures(Untuned, OnFeatures):
