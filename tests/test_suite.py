@@ -83,8 +83,9 @@ def test_missing_data_or_a_misplaced_setting_is_named(tmp_path, monkeypatch):
         Suite(load_config("task=suite"))
     with pytest.raises(EsperError, match="only task=suite has folds"):
         load_config("task.data.fold=1")
-    with pytest.raises(EsperError, match="grows one model"):
-        validate(ApplyConfig, compose("apply", "task=suite"))
+    for many in ("suite", "puzzles"):
+        with pytest.raises(EsperError, match="grows one model"):
+            validate(ApplyConfig, compose("apply", f"task={many}"))
     (tmp_path / "cookie").write_text("another text")
     monkeypatch.setattr(sources, "FORTUNES", tmp_path)
     with pytest.raises(EsperError, match="differs from the file"):

@@ -190,8 +190,8 @@ class ApplyConfig(RunConfig):
 
     @model_validator(mode="after")
     def _one_model(self) -> Self:
-        if self.task.name == "suite":
-            raise ValueError("esper.apply grows one model, and task=suite has many; use esper.run or esper.evaluate")
+        if (name := self.task.name) in ("suite", "puzzles"):
+            raise ValueError(f"esper.apply grows one model, and task={name} has many; use esper.run or esper.evaluate")
         return self
 
 

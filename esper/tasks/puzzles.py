@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from esper.common.errors import EsperError
-from esper.common.randomness import derive_seed, seeded
+from esper.common.randomness import derive_seed, generator
 from esper.config.schema import GrowthConfig
 from esper.tasks.base import Arrays, IndexedTask, Instance, Pool, Splits
 from esper.tasks.objectives import Objective, Regression
@@ -46,15 +46,14 @@ def _standardized(values: Tensor) -> Tensor:
 def _generated(instance: Instance, device: torch.device) -> Splits:
     shape, draw = SHAPES[instance.architecture], random.Random(derive_seed(instance.seed, "terms"))
     sizes, (columns,) = [TRAIN_ROWS[instance.variant], HELD_OUT_ROWS, HELD_OUT_ROWS], shape.inputs
-    with seeded(instance.seed, "puzzle"):
-        inputs, noise = torch.randn(sum(sizes), columns), torch.randn(sum(sizes))
-        rotation = nn.init.orthogonal_(torch.empty(columns, columns))
+    stream = generator(instance.seed, "puzzle")
+    inputs, noise = torch.randn(sum(sizes), columns, generator=stream), torch.randn(sum(sizes), generator=stream)
+    rotation = nn.init.orthogonal_(torch.empty(columns, columns), generator=stream)
     # Once rotated, no column means anything by itself.
     factors = inputs @ rotation if draw.random() < 1 / 3 else inputs
     terms = [draw.choice(_TERMS)(*factors.T[draw.sample(range(columns), 2)]) for _ in range(draw.choice((1, 1, 2, 4)))]
-    targets = _standardized(
-        _standardized(torch.stack([*map(_standardized, terms)]).sum(0)) + draw.choice(_NOISE) * noise
-    )
+    signal = _standardized(torch.stack([*map(_standardized, terms)]).sum(0))
+    targets = _standardized(signal + draw.choice(_NOISE) * noise)
     if shape.outputs > 1:
         targets = torch.bucketize(targets, targets.quantile(torch.arange(1, shape.outputs) / shape.outputs))
     return Splits(*map(Arrays, inputs.to(device).split(sizes), targets.to(device).split(sizes)))
@@ -67,9 +66,7 @@ class Puzzles(IndexedTask):
     def __init__(self, config: GrowthConfig) -> None:
         super().__init__(config)
         if config.task.data.path is not None:
-            raise EsperError(
-                "Puzzles are generated, so they read no task.data.path; use task=custom for your own data."
-            )
+            raise EsperError("Puzzles read no task.data.path; use task=custom for your own data.")
         if config.env.batches_per_step is None:
             raise EsperError("Puzzles differ in size, so they need a number in env.batches_per_step.")
 
