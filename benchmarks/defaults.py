@@ -123,8 +123,8 @@ def score(controller: str, slots: int | None, setting: str, instance: Instance) 
 
 
 @kept
-def score_on_puzzle(controller: str, slots: int | None, setting: str, instance: Instance) -> float:
-    return instance_score(puzzles(), controller, slots, setting, instance)
+def score_on_puzzle(controller: str, slots: int | None, setting: str, index: int) -> float:
+    return instance_score(puzzles(), controller, slots, setting, puzzles().instance(0, "validation", index))
 
 
 @kept
@@ -160,9 +160,8 @@ def on_new_data(kinds: tuple[str, ...]) -> Trials:
 
 
 def on_puzzles() -> Trials:
-    instances = (puzzles().instance(0, "validation", index) for index in itertools.count())
-    cases = list(zip([*UNTUNED] * INSTANCES, instances, strict=False))
-    return Trials(score_on_puzzle, cases, [str(instance) for _, instance in cases])
+    cases = [(setting, index) for index, setting in enumerate([*UNTUNED] * INSTANCES)]
+    return Trials(score_on_puzzle, cases, [str(index) for _, index in cases])  # each has data of its own
 
 
 def named_by_content(policy: Path) -> str:
