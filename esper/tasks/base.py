@@ -273,6 +273,25 @@ class IndexedTask(Task):
         return map(examples.take, indices.split(self.eval_batch_size or self.config.env.batch_size))
 
 
+class VariedTask(IndexedTask):
+    """It brings its own data. Instances differ in host, number of rows and objective."""
+
+    hosts_differ = True
+    eval_batch_size = 256
+
+    def __init__(self, config: GrowthConfig) -> None:
+        super().__init__(config)
+        name = f"task={config.task.name}"
+        if config.task.data.path is not None:
+            raise EsperError(f"{name} reads no task.data.path; use task=custom for your own data.")
+        if config.env.batches_per_step is None:
+            raise EsperError(f"The data sets of {name} differ in size, so it needs a number in env.batches_per_step.")
+
+    @property
+    def quality_name(self) -> str:
+        return "quality"
+
+
 def load_task(config: GrowthConfig) -> Task:
     usable_device(config.env.device, "env.device")
     for module in config.imports:

@@ -11,10 +11,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor, nn
 
-from esper.common.errors import EsperError
 from esper.common.randomness import derive_seed, generator
-from esper.config.schema import GrowthConfig
-from esper.tasks.base import Arrays, IndexedTask, Instance, Pool, Splits
+from esper.tasks.base import Arrays, Instance, Pool, Splits, VariedTask
 from esper.tasks.objectives import Objective, Regression
 from esper.tasks.suite.hosts import Shape
 
@@ -59,21 +57,7 @@ def _generated(instance: Instance, device: torch.device) -> Splits:
     return Splits(*map(Arrays, inputs.to(device).split(sizes), targets.to(device).split(sizes)))
 
 
-class Puzzles(IndexedTask):
-    hosts_differ = True
-    eval_batch_size = 256
-
-    def __init__(self, config: GrowthConfig) -> None:
-        super().__init__(config)
-        if config.task.data.path is not None:
-            raise EsperError("Puzzles read no task.data.path; use task=custom for your own data.")
-        if config.env.batches_per_step is None:
-            raise EsperError("Puzzles differ in size, so they need a number in env.batches_per_step.")
-
-    @property
-    def quality_name(self) -> str:
-        return "quality"
-
+class Puzzles(VariedTask):
     def instance(self, seed: int, pool: Pool, index: int) -> Instance:
         draw = random.Random(own_seed := derive_seed(seed, pool, index))
         return Instance(own_seed, draw.randrange(len(TRAIN_ROWS)), architecture=draw.randrange(len(SHAPES)))

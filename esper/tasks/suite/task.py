@@ -13,12 +13,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from esper.common.errors import EsperError
 from esper.common.randomness import derive_seed, generator
 from esper.config.schema import GrowthConfig
 from esper.growth.discovery import Trace
 from esper.growth.sites import Mixing, Site
-from esper.tasks.base import Arrays, IndexedTask, Instance, Pool, Splits
+from esper.tasks.base import Arrays, Instance, Pool, Splits, VariedTask
 from esper.tasks.hosts import CausalTransformer
 from esper.tasks.objectives import Objective, Regression
 from esper.tasks.suite.data import DATA_SETS, DataSet
@@ -77,27 +76,17 @@ class _Subset:
         return self.whole.take(self.rows[indices])
 
 
-class Suite(IndexedTask):
-    hosts_differ = True
+class Suite(VariedTask):
     data_sets = tuple(each.name for each in DATA_SETS)
-    eval_batch_size = 256
 
     def __init__(self, config: GrowthConfig) -> None:
         super().__init__(config)
-        if config.task.data.path is not None:
-            raise EsperError("The suite reads no task.data.path; use task=custom for your own data.")
-        if config.env.batches_per_step is None:
-            raise EsperError("The suite's data sets differ in size, so it needs a number in env.batches_per_step.")
         self._data = {each.name: each.load(self.device) for each in DATA_SETS}
         self._outputs = {
             each.name: 1 if each.is_regression else 1 + max(int(part.targets.max()) for part in self._data[each.name])
             for each in DATA_SETS
         }
         self._subsets: dict[tuple[int, int], torch.Tensor] = {}
-
-    @property
-    def quality_name(self) -> str:
-        return "quality"
 
     def instance(self, seed: int, pool: Pool, index: int) -> Instance:
         """Each run of consecutive indices covers every data set of the pool, in its own order."""
