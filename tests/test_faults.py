@@ -17,6 +17,7 @@ from test_resume import resume, untimed
 from test_run import run_here
 
 from esper.callbacks.run_files import RunFiles
+from esper.common.signals import stop_together
 from esper.config.job import CHECKPOINT
 from esper.controllers.policy_files import read_checkpoint
 from esper.reporting.run_folder import read_rows
@@ -101,6 +102,24 @@ def test_a_signal_stops_the_run_cleanly(tmp_path, parallel, number, send, status
     rollouts = read_checkpoint(tmp_path / CHECKPOINT)["epoch"] + 2
     done = command("run", *shlex.split(printed)[3:], f"trainer.max_epochs={rollouts}", cwd=tmp_path)
     assert done.returncode == 0 and len(untimed(tmp_path)) == rollouts, done.stderr
+
+
+def test_every_rank_is_told_to_stop_before_any_has_left():
+    forking = multiprocessing.get_context("fork")
+    listening, told = forking.Barrier(3), forking.Barrier(2)
+
+    def rank():
+        signal.signal(signal.SIGTERM, lambda *_: (told.wait(10), os._exit(0)))
+        listening.wait(10)
+        while True:
+            time.sleep(0.05)
+
+    ranks = [forking.Process(target=rank, daemon=True) for _ in range(2)]
+    for process in ranks:
+        process.start()
+    listening.wait(10)
+    stop_together(ranks)
+    assert [process.exitcode for process in ranks] == [0, 0]
 
 
 @pytest.mark.parametrize("parallel", ["env.workers=2", "trainer.devices=2"])

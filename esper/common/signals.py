@@ -1,6 +1,8 @@
 """Stopping a command cleanly."""
 
 import signal
+from collections.abc import Sequence
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 
@@ -20,3 +22,12 @@ def stop_on_signals() -> None:
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, stop)
+
+
+def stop_together(processes: Sequence[BaseProcess]) -> None:
+    """All are told before any is waited for: one that outlived its peer untold would report the loss as a crash."""
+    for process in processes:
+        process.terminate()
+    for process in processes:
+        process.join(20)
+        process.kill()

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
 from esper.common.errors import EsperError
 from esper.common.imports import load
-from esper.common.signals import Interrupted, stop_on_signals
+from esper.common.signals import Interrupted, stop_on_signals, stop_together
 from esper.config.job import CHECKPOINT, Job
 from esper.config.loading import load_config, validate
 from esper.config.schema import RunConfig
@@ -96,10 +97,7 @@ def _spawn_ranks(config: RunConfig, job: Job) -> float:
     except (ProcessExitedException, ProcessRaisedException) as error:
         raise EsperError(f"A rank failed, so the run has stopped: {str(error).strip()}") from None
     finally:
-        for process in context.processes:
-            process.terminate()
-            process.join(20)
-            process.kill()
+        stop_together(context.processes)
     gain: float = json.loads((job.folder / "summary.json").read_text())["validation_gain"]
     return gain
 
@@ -118,3 +116,6 @@ def _rank(rank: int, config: RunConfig, job: Job, port: int, cores: int) -> None
         sys.exit(interruption.exit_code)
     except EsperError as error:
         sys.exit(str(error))
+    finally:
+        # The rank is leaving already. If another has failed too, the signal that follows would cut its error short.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
