@@ -1,7 +1,9 @@
 """Small envs, tasks and commands for the tests."""
 
+import copy
 import csv
 import os
+import re
 import subprocess
 import sys
 from functools import cache
@@ -9,10 +11,12 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
+from omegaconf import read_write
 from torch import nn
 
 import esper
-from esper.config.loading import load_config
+from esper.config.loading import compose, validate
+from esper.config.schema import RunConfig
 from esper.controllers.schedule import FixedSchedules, Planting
 from esper.env.vector import GrowthEnv
 from esper.growth.course import Course
@@ -33,8 +37,17 @@ MAP_BLUEPRINTS = [
 SMALL = ("env.num_envs=4", "env.group_size=2", "env.episode_length=10", "env.batches_per_step=3", "env.workers=1")
 
 
+def quick_config(*overrides):
+    """`load_config`, but Hydra, which is slow, composes only once for all that differ in nested values alone."""
+    values = [each for each in overrides if re.match(r"\w+\.[\w.]+=", each)]
+    raw = copy.deepcopy(compose("run", *(each for each in overrides if each not in values)))
+    with read_write(raw):
+        raw.merge_with_dotlist(values)
+    return validate(RunConfig, raw)
+
+
 def small_config(*overrides):
-    return load_config(*SMALL, "env.precision=float32", *overrides)
+    return quick_config(*SMALL, "env.precision=float32", *overrides)
 
 
 @cache

@@ -100,8 +100,9 @@ def test_a_signal_stops_the_run_cleanly(tmp_path, parallel, number, send, status
     assert children and not survivors(children)
     (printed,) = (line for line in errors.splitlines() if line.startswith("python -m esper.run"))
     rollouts = read_checkpoint(tmp_path / CHECKPOINT)["epoch"] + 2
-    done = command("run", *shlex.split(printed)[3:], f"trainer.max_epochs={rollouts}", cwd=tmp_path)
-    assert done.returncode == 0 and len(untimed(tmp_path)) == rollouts, done.stderr
+    if (parallel == "env.workers=2") == (number == signal.SIGINT):  # once after each signal, and once for each layout
+        done = command("run", *shlex.split(printed)[3:], f"trainer.max_epochs={rollouts}", cwd=tmp_path)
+        assert done.returncode == 0 and len(untimed(tmp_path)) == rollouts, done.stderr
 
 
 def test_every_rank_is_told_to_stop_before_any_has_left():

@@ -29,7 +29,7 @@ def call(kind, **options):
     return grow(model, train, val, **{"steps": 6, "batch_size": 48, "seed_lr": 0.05} | more | options)
 
 
-@pytest.mark.parametrize("kind", ["tensors", "stream", "compiled", "lightning"])
+@pytest.mark.parametrize("kind", ["tensors", "stream", "compiled", pytest.param("lightning", marks=pytest.mark.slow)])
 def test_a_run_resumed_from_any_checkpoint_equals_an_unbroken_one(kind, tmp_path, monkeypatch):
     copies, write = [], OutFolder.write
 

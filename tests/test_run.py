@@ -5,7 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from helpers import command, read_metrics, small_config, small_env
+from helpers import command, quick_config, read_metrics, small_config, small_env
 
 from esper.callbacks.reward_normalization import RewardNormalization
 from esper.callbacks.saturation import ClampingSaturation
@@ -26,10 +26,11 @@ OPTIONS = [
 
 
 def run_here(folder, *overrides):
-    config = load_config("debug=smoke", "logger=none", *overrides)
+    config = quick_config("debug=smoke", "logger=none", *overrides)
     return run(config, Job(folder))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", OPTIONS)
 def test_every_config_composes(option):
     assert load_config(option).env.num_envs > 0

@@ -24,6 +24,7 @@ def searcher(env, control, folder):
     return search.Search(env, space, search.training_instances(env), Journal.begin(folder / JOURNAL, {}))
 
 
+@pytest.mark.slow
 def test_the_search_finds_a_planted_optimum_in_noise(monkeypatch, tmp_path):
     draw, worth = np.random.default_rng(0), {(0, "norm"): 2, (2, "depthwise"): 3}
 
