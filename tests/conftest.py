@@ -1,4 +1,5 @@
 import gc
+import os
 
 import pytest
 import torch
@@ -13,6 +14,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+
+# The Hub's client passes this to epoll when a connection is slow to open, and epoll takes at most 24 days.
+if int(os.environ.get("HF_HUB_ETAG_TIMEOUT") or 0) > 86_400:
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = "86400"
 
 
 @pytest.fixture(autouse=True, scope="session")
