@@ -39,7 +39,7 @@ SMALL = ("env.num_envs=4", "env.group_size=2", "env.episode_length=10", "env.bat
 
 def quick_config(*overrides):
     """`load_config`, but Hydra, which is slow, composes only once for all that differ in nested values alone."""
-    values = [each for each in overrides if re.match(r"\w+\.[\w.]+=", each)]
+    values = [each for each in overrides if re.fullmatch(r"\w+\.[\w.]+=[^{]*", each)]  # YAML reads dicts otherwise
     raw = copy.deepcopy(compose("run", *(each for each in overrides if each not in values)))
     with read_write(raw):
         raw.merge_with_dotlist(values)
