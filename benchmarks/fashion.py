@@ -59,7 +59,7 @@ def main() -> None:
     sides = {"grown": side(None, case.width), "ungrown": side("none", case.width)}
     multiple = sides["grown"][1]["size"].mean() / sides["ungrown"][1]["size"].mean()
     sides["built as large"] = side("none", case.width_for(multiple.item()))
-    sides['grown by `controller="tamiyo"`'] = side("tamiyo", case.width)
+    sides['grown by `controller="heuristic"`'] = side("heuristic", case.width)
     row("Model", "Rate", "Parameters", "Validation accuracy", "Test accuracy", "Lead of the first, on test data")
     for label, (rate, each) in sides.items():
         means = [f"{each[key].mean():.1f}" for key in ("validation", "test")]

@@ -2,7 +2,7 @@ defaults:
   - run
   - _self_
 
-checkpoint: null # a policy of your own; with neither it nor controller=, the kinds of site decide
+checkpoint: null # a policy of your own; with neither it nor controller=, the one that ships
 env:
   num_envs: 1
   group_size: 1

@@ -142,16 +142,12 @@ def test_the_shipped_controls_had_as_many_episodes_as_the_reference_policy():
     assert find_tuned(load_config("slots=one"), "fixed", None) is None
 
 
-def test_the_shipped_policy_is_small_and_never_saw_fashion_mnist():
+def test_the_shipped_policy_is_small_and_comes_from_its_experiment():
     assert SHIPPED_POLICY.stat().st_size < 2e6
     # Its `mix` is stored as a digest, which shows that it was this experiment's.
     stored, config = read_checkpoint(SHIPPED_POLICY)["esper"]["config"], load_config("experiment=shipped")
     assert stored["digest of mix"] == inert({"mix": config.mix})["digest of mix"]
-    tasks = {
-        stored["task"]["name"],
-        *(load_config("env.group_size=4", *entry.split()).task.name for entry in config.mix),
-    }
-    assert tasks == {"mnist1d", "mnist1d_vectors", "text"}
+    assert stored["task"]["name"] == "suite" and stored["task"]["data"]["fold"] is None
 
 
 @pytest.mark.parametrize(
@@ -219,8 +215,9 @@ def test_a_levers_p_value_is_corrected_for_the_number_of_levers(tmp_path, monkey
     assert (results["op"]["p"], results["op"]["verdict"]) == (1, "noise")
 
 
-def test_the_shipped_policy_is_the_default_only_on_feature_maps_with_blueprints_it_knows(monkeypatch):
+def test_the_shipped_policy_is_an_envs_default_unless_the_host_is_frozen_or_a_blueprint_is_new(monkeypatch):
     assert isinstance(small_env().controller(None), PolicyController)
-    assert isinstance(small_env("task=mnist1d_vectors").controller(None), Heuristics)
+    assert isinstance(small_env("task=mnist1d_vectors").controller(None), PolicyController)
+    assert isinstance(small_env("env.freeze_host=true").controller(None), Heuristics)
     monkeypatch.setitem(BLUEPRINTS, "mine", replace(BLUEPRINTS["norm"], name="mine"))
     assert isinstance(GrowthEnv(small_config()).controller(None), Heuristics)

@@ -226,7 +226,7 @@ def test_growth_that_helps_is_compared_with_a_twin_that_is_a_run_without_it():
     model, train, val = nonlinear()
     train, rows = DataLoader(TensorDataset(*train), 32, shuffle=True), []
     model.insert(1, nn.Dropout(0.05))
-    result = grow(model, train, val, steps=12, seed_lr=0.02, on_step=rows.append)
+    result = grow(model, train, val, steps=12, controller="heuristic", seed_lr=0.02, on_step=rows.append)
     alone = grow(model, train, val, steps=12, controller="none")
     assert rows == result.history and [row["step"] for row in rows] == [*range(1, 13)]
     assert [row["ungrown_loss"] for row in rows] == [row["loss"] for row in alone.history]

@@ -91,7 +91,7 @@ def test_a_step_leaves_gradients_and_modes_as_they_are():
 
 
 def test_finish_leaves_the_best_model_in_place(tmp_path):
-    loop = Loop(steps=12, metric=MulticlassF1Score(2)).run()
+    loop = Loop(steps=12, controller="heuristic", metric=MulticlassF1Score(2)).run()
     result, (x, y) = loop.grower.finish(), nonlinear()[2]
     assert result.model is loop.model and result.seeds and result is loop.grower.finish()
     assert result.step == max(result.rows, key=lambda row: (row["score"], -row["loss"]))["step"]

@@ -125,23 +125,53 @@ def test_models_that_we_did_not_write_are_widened_saved_and_exported(build, coun
 def test_the_default_slots_and_budget_leave_room_for_the_widest_seed():
     images = blobs(32, (1, 8, 8))
     model = pooled_cnn(1, 3, (16, 32, 64))
-    result = grow(model, images, images, steps=2, blueprints=["widen_large", "curve"])
+    result = grow(model, images, images, steps=2, controller="heuristic", blueprints=["widen_large", "curve"])
     assert [site.role for site in result.sites] == [*["features"] * 3, "input", "width"]
     assert [result.history[-1][f"blueprint/{name}"] for name in ("width", "input")] == ["widen_large", "curve"]
     catalog = Catalog(result.sites[-1:], ["widen_small", "widen", "widen_large"], 10**9)
     assert (catalog.parameters[0] / count_parameters(model)).tolist() == pytest.approx([0.5, 1, 2.5], rel=0.03)
-    for options in ({"freeze_host": True}, {"controller": "tamiyo"}, {"blueprints": "mixer"}):
+    for options in ({"freeze_host": True}, {"blueprints": "mixer"}):
         assert len(grow(model, images, images, steps=1, **options).sites) == 3
 
 
-@pytest.mark.parametrize(("options", "offered"), [({}, False), ({"slots": 2}, True), ({"freeze_host": True}, True)])
-def test_blueprints_that_won_nowhere_are_not_offered_beside_a_width_slot(options, offered):
+@pytest.mark.parametrize(
+    ("options", "offered"),
+    [
+        ({"controller": "heuristic"}, False),
+        ({"controller": "heuristic", "slots": 2}, True),
+        ({"freeze_host": True}, True),
+        ({}, True),
+    ],
+)
+def test_blueprints_that_won_nowhere_are_not_offered_to_the_heuristic_beside_a_width_slot(options, offered):
     model, _, val = mlp()
     model.requires_grad_(not options.pop("freeze_host", False))
     grower = esper.Grower(
         model, lambda host, batch: F.cross_entropy(host(batch[0]), batch[1]), [val], steps=3, **options
     )
     assert ("lora" in grower.course.catalog.names) == offered
+
+
+def small_cnn():
+    return pooled_cnn(1, 3, (4, 8, 8)), *[blobs(32, (1, 8, 8))] * 2
+
+
+@pytest.mark.parametrize(
+    ("build", "options", "is_policy"),
+    [
+        (mlp, {}, True),
+        (mlp, {"freeze_host": True}, False),
+        (small_cnn, {"slots": 3}, True),
+        (encoder, {}, True),
+    ],
+)
+def test_the_default_controller_is_the_policy_unless_the_host_is_frozen(build, options, is_policy):
+    model, train, val = build()
+    default, policy, heuristic = (
+        grow(model, train, val, steps=4, compare=False, controller=name, **options).history
+        for name in (None, "tamiyo", "heuristic")
+    )
+    assert (default == policy, default == heuristic) == (is_policy, not is_policy)
 
 
 def test_seeds_that_meet_at_one_layer_are_delivered_as_they_were_validated(tmp_path):
@@ -244,7 +274,7 @@ def test_a_convolution_is_offered_on_a_signal_and_not_on_a_table():
     one_factor = torch.randn(64, 1) + 0.3 * torch.randn(64, 24)
     model = nn.Sequential(nn.Linear(24, 8), nn.ReLU(), nn.Linear(8, 3))
     for inputs, offered in ((signals, "input_conv"), (signals[:, torch.randperm(24)], "curve"), (one_factor, "curve")):
-        result = grow(model, (inputs, Y), (inputs, Y), steps=2, batch_size=64)
+        result = grow(model, (inputs, Y), (inputs, Y), steps=2, controller="heuristic", batch_size=64)
         assert result.history[-1]["blueprint/input"] == offered
 
 

@@ -1,5 +1,6 @@
 """From a name or a file to a controller."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -11,21 +12,14 @@ from esper.controllers.policy_files import load_policy, read_checkpoint
 from esper.controllers.schedule import FixedSchedules
 from esper.controllers.simple import NoGrowth, Random
 from esper.controllers.tamiyo import PolicyController, PolicySpec
-from esper.growth.catalog import Catalog
-from esper.growth.sites import Kind, Role
+from esper.growth.sites import Role
 
 SHIPPED_POLICY = Path(__file__).with_name("tamiyo.safetensors")
-# The kinds of site where it beat the heuristic on a task that it never trained on; see docs/results.md.
-_POLICY_WINS = {Kind.FEATURE_MAP}
 
 
-def _suits_the_policy(catalog: Catalog) -> bool:
-    """Not if a slot or a blueprint that it never met is on offer."""
-    if not all(site.kind in _POLICY_WINS and site.role is Role.FEATURES for site in catalog.sites):
-        return False
-    known = _spec_of("tamiyo").blueprints
-    offered = {name for name, fits in zip(catalog.names, catalog.fits.any(0), strict=True) if fits}
-    return offered <= set(known)
+def default_controller(blueprints: Iterable[str], is_frozen: bool) -> str:
+    """The policy beats the heuristic on every kind of host, but never met a frozen one or a blueprint of the user's."""
+    return "tamiyo" if not is_frozen and set(blueprints) <= set(_spec_of("tamiyo").blueprints) else "heuristic"
 
 
 def may_read_sensors(controller: Controller) -> bool:
@@ -47,11 +41,9 @@ def _spec_of(name: str | Path) -> PolicySpec:
     return PolicySpec(**read_checkpoint(policy_file(name))["esper"]["policy"])
 
 
-def controller_named(name: str | Path | None, catalog: Catalog, greedy: bool = True) -> Controller:
-    """An option of the `controller` group, or the path of a policy. None picks by the kinds of site."""
+def controller_named(name: str | Path, greedy: bool = True) -> Controller:
+    """An option of the `controller` group, or the path of a policy."""
     names = [path.stem for path in (CONF_DIR / "controller").glob("*.yaml")]
-    if name is None:
-        name = "tamiyo" if _suits_the_policy(catalog) else "heuristic"
     if name in names and name != "tamiyo":
         settings = dict(read_conf(f"controller/{name}"))
         controller: Controller = resolve_name(settings.pop("_target_"))(**settings)

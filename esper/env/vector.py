@@ -12,7 +12,7 @@ from gymnasium.vector.utils import batch_space
 
 from esper.config.schema import GrowthConfig
 from esper.controllers.base import Controller
-from esper.controllers.loading import controller_named
+from esper.controllers.loading import controller_named, default_controller
 from esper.env.episodes import Episodes
 from esper.env.setup import Setup
 from esper.growth.features import BASE_FEATURES, SITE_FEATURES, SLOT_FEATURES
@@ -46,7 +46,9 @@ class GrowthEnv(VectorEnv[Arrays, Any, Any]):
         return [self.setup.task.instance(self.config.seed if seed is None else seed, pool, i) for i in indices]
 
     def controller(self, name: str | Path | None) -> Controller:
-        return controller_named(name, self.setup.catalog, self.config.policy.greedy)
+        if name is None:
+            name = default_controller(self.setup.catalog.fitting, self.config.env.freeze_host)
+        return controller_named(name, self.config.policy.greedy)
 
     def start(self, instances: Sequence[Instance], plans: Sequence[Plan] | None = None) -> Episodes:
         """Begin one episode on each instance, in place of any that are under way."""

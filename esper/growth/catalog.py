@@ -60,6 +60,11 @@ class Catalog:
                     if blueprint.fits(site):
                         (self._price_widening if self.only_adds[slot] else self._price)(slot, index, budget)
 
+    @property
+    def fitting(self) -> list[str]:
+        """The blueprints that fit some slot."""
+        return [name for name, fits in zip(self.names, self.fits.any(0), strict=True) if fits]
+
     def _price_widening(self, slot: int, index: int, budget: int) -> None:
         site = self.sites[slot]
         with torch.device("meta"):  # it may be larger than the host

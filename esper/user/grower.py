@@ -33,7 +33,7 @@ from esper.user.checks import check_batches, check_model
 from esper.user.delivery import Candidate, Delivery, rank
 from esper.user.gauge import Gauge
 from esper.user.history import Row, row_of
-from esper.user.offer import extra_roles, offered_blueprints
+from esper.user.offer import extra_roles, offered_blueprints, wanted_controller
 from esper.user.options import DEFAULTS, Options, parsed
 from esper.user.ranks import Ranks
 from esper.user.result import Result
@@ -102,7 +102,7 @@ class Grower:
         self._result: Result | None = None
         self.inherited = len(grafts_of(self.model))  # seeds from an earlier growth, which count as host
         sites = self._ranks.gathered(self.survey.sites)[0]
-        self._set_up(sites, offered_blueprints(self.options, sites), self._client.catalog)
+        self._set_up(sites, offered_blueprints(self.model, self.options, sites), self._client.catalog)
         self._schedule.factor()
         self._measure_and_record()
         self.attached_at = self.rows[0]  # whatever state is loaded later
@@ -110,10 +110,11 @@ class Grower:
 
     def _set_up(self, sites: list[Site], blueprints: list[str] | None, known: Catalog | None) -> None:
         settings, size = self.options.settings, torch.tensor([count_parameters(self.model)])
-        budget, wanted = budget_of(size, self.options.param_budget, sites), self.options.controller
+        budget = budget_of(size, self.options.param_budget, sites)
         is_the_same = known is not None and known.sites == sites and blueprints in (None, known.names)
         catalog = known if known and is_the_same else Catalog(sites, blueprints, int(budget))
-        self.controller = controller_named(wanted, catalog) if isinstance(wanted, str | Path | None) else wanted
+        wanted = wanted_controller(self.model, self.options, catalog.fitting)
+        self.controller = controller_named(wanted) if isinstance(wanted, str | Path) else wanted
         classes = self.validator.reduction.classes if self.validator.by_accuracy else 0
         facts = Facts.of_one(int(size), int(budget), self._train_examples, classes)
         self.course = Course(settings, [catalog], facts, [self.random_seed])
