@@ -32,6 +32,13 @@ def frozen_imports():
     gc.freeze()
 
 
+@pytest.fixture
+def few_candidates(monkeypatch):
+    """For tests that need some tuned control, and not a good one."""
+    monkeypatch.setattr("esper.analysis.search.POPULATION", 100)
+    monkeypatch.setattr("esper.analysis.search.MUTANTS", 40)
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -38,7 +38,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 @pytest.mark.skipif(not Path("/usr/share/games/fortunes/science").exists(), reason="needs Debian's fortunes")
 def test_adapters_on_a_frozen_distilgpt2_lower_the_held_out_loss():
     (block,) = (block for block in examples("docs/your-own-model.md") if "distilgpt2" in block)
-    assert block in examples(OLD)
+    assert re.sub(r"\d+", "", block) in [re.sub(r"\d+", "", old) for old in examples(OLD)]  # only its sizes differ
     exec(block, scope := {})
     assert scope["after"] < scope["before"] - 0.05 and scope["result"].added_params <= 300_000
 

@@ -85,8 +85,13 @@ def test_a_folder_without_a_finished_run_is_refused(tmp_path):
         call(evaluate, EvaluateConfig, tmp_path / "out", f"checkpoint={tmp_path}")
 
 
+def test_no_instance_counts_as_seen_by_a_policy_from_another_task(tmp_path):
+    call(evaluate, EvaluateConfig, tmp_path, *SMALL, "instances=10", "controls=[none]")
+    assert "seen" not in json.loads((tmp_path / "evaluation.json").read_text())
+
+
 @pytest.mark.slow
-def test_evaluation_of_two_checkpoints_against_freshly_tuned_controls(tmp_path):
+def test_evaluation_of_two_checkpoints_against_freshly_tuned_controls(few_candidates, tmp_path):
     for seed in (0, 1):
         run_here(tmp_path / str(seed), f"seed={seed}", "slots=one", "trainer.max_epochs=1")
     for control in ("fixed", "heuristic"):

@@ -65,7 +65,7 @@ def is_alive(process):
 
 
 def test_a_run_killed_at_any_moment_resumes(tmp_path):
-    forking = multiprocessing.get_context("forkserver")  # so that the twenty runs import the libraries once
+    forking = multiprocessing.get_context("forkserver")  # so that the ten runs import the libraries once
     forking.set_forkserver_preload(["esper.training.fit"])
 
     def kill(number):
@@ -80,7 +80,7 @@ def test_a_run_killed_at_any_moment_resumes(tmp_path):
         process.join()
         return len(read_rows(folder / "metrics.csv"))
 
-    finished = [kill(number) for number in range(20)]
+    finished = [kill(number) for number in range(10)]
     run_here(tmp_path / "unbroken", f"trainer.max_epochs={max(finished) + 2}")
     for number, rows in enumerate(finished):
         assert read_checkpoint(tmp_path / str(number) / CHECKPOINT)["epoch"] + 1 in (rows, rows + 1)

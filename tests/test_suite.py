@@ -17,6 +17,7 @@ from esper.analysis.evaluation import _checkpoints, compared, evaluate, grown_by
 from esper.analysis.statistics import Units, paired_lead
 from esper.callbacks.reward_normalization import RewardNormalization
 from esper.common.errors import EsperError
+from esper.compiled.library import cache_file
 from esper.config.loading import compose, load_config, validate
 from esper.config.schema import ApplyConfig, EvaluateConfig, TuneConfig
 from esper.config.stored import inert
@@ -222,7 +223,7 @@ def test_the_suites_policies_are_evaluated_by_default_and_are_what_the_experimen
 
 
 @pytest.mark.slow
-def test_each_policy_meets_the_controls_of_its_own_fold(data, tmp_path):
+def test_each_policy_meets_the_controls_of_its_own_fold(data, few_candidates, tmp_path):
     for fold in (0, 2):
         settings = *TINY, f"task.data.fold={fold}", "env.num_envs=16"
         run_here(tmp_path / str(fold), *settings, "trainer.max_epochs=1")
@@ -261,6 +262,7 @@ def test_the_real_data_is_fetched_and_can_be_learned(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_experiment_trains_a_policy_for_each_fold_which_grow_gives_the_width_and_the_input(data, tmp_path):
     settings = "experiment=suite", *(each for each in TINY if each != "task=suite"), "trainer.max_epochs=1"
+    (DATA_SETS[0].path.parents[1] / "kernels").symlink_to(cache_file().parent)  # or the run compiles them again
     cache_home = {"XDG_CACHE_HOME": str(DATA_SETS[0].path.parents[2])}
     done = command("run", *settings, "debug=smoke", "logger=none", "hydra.sweep.dir=all", cwd=tmp_path, env=cache_home)
     assert done.returncode == 0, done.stderr

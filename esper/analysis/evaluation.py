@@ -126,8 +126,7 @@ def evaluate(config: EvaluateConfig, job: Job) -> None:
             for fold in folds
         ]
     )
-    if task.data_sets:
-        unseen |= torch.tensor([each["name"] != config.task.name for each in trained_on])[:, None]
+    unseen |= torch.tensor([each["name"] != config.task.name for each in trained_on])[:, None]
     evaluation: dict[str, Any] = {
         "format": FORMAT,
         "task": config.task.name,

@@ -36,6 +36,7 @@ Choices = dict[Hashable, Any]
 Features = dict[Hashable, float]  # a candidate's properties, and the size in points that each effect may have
 GROUP = 8  # candidates that share an instance while exploring
 RACE = ((24, 1), (15, 1), (8, 1), (3, 2))  # how many are left, and their share of new instances
+POPULATION, MUTANTS = 3000, 1500  # random candidates to begin with, and new ones in each round of a climb
 _RACE_SHARE = 0.35
 _NOISE = 3.5  # points, of an episode's score about its group's mean
 
@@ -145,7 +146,7 @@ class Search:
         self.env, self.space, self._fresh, self._journal = env, space, fresh, journal
         self.spent = 0
         self._reseed("population")
-        self._population = [{k: self._random.choice(v) for k, v in space.options.items()} for _ in range(3000)]
+        self._population = [{k: self._random.choice(v) for k, v in space.options.items()} for _ in range(POPULATION)]
         sizes = {key: size for each in self._population for key, size in space.features(space.decode(each)).items()}
         self._column = {key: index for index, key in enumerate(sizes)}
         self._sizes = torch.tensor(list(sizes.values()), dtype=torch.float64)
@@ -183,7 +184,7 @@ class Search:
         best = self._population
         for _ in range(rounds):
             mutants = []
-            for parent in self._random.choices(best, k=1500):
+            for parent in self._random.choices(best, k=MUTANTS):
                 changed = self._random.sample(list(parent), min(self._random.choice((1, 2, 4)), len(parent)))
                 mutants.append(parent | {name: self._random.choice(self.space.options[name]) for name in changed})
             self._pool = best + mutants
