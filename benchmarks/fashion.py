@@ -3,14 +3,14 @@
 python benchmarks/fashion.py
 
 25 steps of 20 minibatches with cosine decay. Each side's learning rate is tuned on validation data, and the seeds share
-the host's. Finished runs are kept in outputs/benchmarks.
+the host's. Finished runs are kept in outputs/benchmarks; delete it after a change of the policy.
 """
 
 from functools import partial
 
 import torch
 from seed_cases import CASES, splits_of
-from seeds import RUNS, TUNING_RUNS, best_rate, kept, on_all_cores, row
+from seeds import TUNING_RUNS, best_rate, kept, on_all_cores, row
 from torch import Tensor
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
@@ -18,6 +18,7 @@ import esper
 from esper.analysis.statistics import paired_lead
 
 NAME = "Fashion-MNIST, CNN"
+RUNS = 10  # the fewest that get an interval
 
 
 @kept

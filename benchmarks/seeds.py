@@ -37,7 +37,7 @@ from esper.lifecycle.actions import CHOICES
 T = TypeVar("T")
 KEPT = Path("outputs/benchmarks")
 RATES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2)
-TUNING_RUNS, RUNS, SURVEY_RUNS = 2, 10, 3
+TUNING_RUNS, RUNS, SURVEY_RUNS = 2, 5, 3
 
 
 class Gated(nn.Module):
