@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
+from itertools import compress
 from typing import Self
 
 import torch
@@ -63,7 +64,7 @@ class Catalog:
     @property
     def fitting(self) -> list[str]:
         """The blueprints that fit some slot."""
-        return [name for name, fits in zip(self.names, self.fits.any(0), strict=True) if fits]
+        return list(compress(self.names, self.fits.any(0)))
 
     def _price_widening(self, slot: int, index: int, budget: int) -> None:
         site = self.sites[slot]
