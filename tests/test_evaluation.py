@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
@@ -12,14 +13,17 @@ from helpers import SMALL, small_config, small_env
 from scipy import stats
 from test_run import run_here
 
-from esper.analysis import lever_tests
-from esper.analysis.controls import _setting, find_tuned, tune
+from esper.analysis import arena, lever_tests
+from esper.analysis.controls import find_tuned, tune
 from esper.analysis.evaluation import evaluate
+from esper.analysis.journal import JOURNALS
 from esper.analysis.lever_tests import SENSORS, friedman, levers
 from esper.analysis.outcomes import run_episodes
+from esper.analysis.setting import setting_of
 from esper.analysis.statistics import Lead, Units, paired_lead
 from esper.analysis.summary import summarize
 from esper.common.errors import EsperError
+from esper.common.signals import Interrupted
 from esper.config.job import Job
 from esper.config.loading import compose, load_config, validate
 from esper.config.schema import EvaluateConfig, LeversConfig, TuneConfig
@@ -83,6 +87,37 @@ def test_format_1_summaries_and_evaluations_are_still_reported(tmp_path):
 def test_a_folder_without_a_finished_run_is_refused(tmp_path):
     with pytest.raises(EsperError, match=r"No run in .* has finished"):
         call(evaluate, EvaluateConfig, tmp_path / "out", f"checkpoint={tmp_path}")
+
+
+def test_a_stopped_evaluation_resumes_to_the_same_end_and_repeats_nothing(tmp_path, monkeypatch, capsys):
+    def evaluated(folder, *overrides, stop_after=None):
+        """How many controllers were run, and the result without its timings."""
+        runs = []
+
+        def counted(*arguments):
+            if len(runs) == stop_after:
+                raise Interrupted(signal.SIGTERM)
+            runs.append(arguments)
+            return run_episodes(*arguments)
+
+        monkeypatch.setattr(arena, "run_episodes", counted)
+        call(evaluate, EvaluateConfig, folder, *SMALL, "instances=4", "controls=[none,static]", *overrides)
+        result = json.loads((folder / "evaluation.json").read_text(), object_hook=lambda row: row | {"seconds": None})
+        return len(runs), result
+
+    runs, whole = evaluated(tmp_path / "whole")
+    assert runs == 3 and whole["controllers"]["static"]["added_params"] > 0
+    with pytest.raises(Interrupted):
+        evaluated(tmp_path, stop_after=2)
+    resume = f"resume={tmp_path / JOURNALS['evaluate']}"
+    assert capsys.readouterr().err.splitlines()[-1].endswith(resume)
+    assert evaluated(tmp_path, resume) == (1, whole)
+
+    runs, more = evaluated(tmp_path, resume, "controls=[random,none]")
+    assert runs == 1 and more["controllers"]["none"] == whole["controllers"]["none"]
+    for change in ("seed=1", "instances=5", "pool=validation", "reward.rent=7", "policy.greedy=false"):
+        with pytest.raises(EsperError, match=f"another {change.partition('=')[0]}. Give"):
+            evaluated(tmp_path, resume, change)
 
 
 def test_no_instance_counts_as_seen_by_a_policy_from_another_task(tmp_path):
@@ -167,7 +202,7 @@ def test_a_tuned_control_knows_its_data_by_content(tmp_path):
     for name, text in (("a", "one " * 400), ("b", "one " * 400), ("c", "two " * 400)):
         (tmp_path / name).write_text(text)
     a, b, c = (
-        _setting(load_config("task=text", f"task.data.path={tmp_path / n}").model_dump(mode="json")) for n in "abc"
+        setting_of(load_config("task=text", f"task.data.path={tmp_path / n}").model_dump(mode="json")) for n in "abc"
     )
     assert a == b != c
 

@@ -9,13 +9,14 @@ from helpers import SMALL, command, small_env
 from test_evaluation import call
 
 from esper.analysis import search
-from esper.analysis.controls import JOURNAL, tune
-from esper.analysis.journal import Journal
+from esper.analysis.controls import tune
+from esper.analysis.journal import JOURNALS, Journal
 from esper.analysis.outcomes import Outcomes, run_episodes
 from esper.common.errors import EsperError
 from esper.common.signals import Interrupted
 from esper.config.schema import TuneConfig
 
+JOURNAL = JOURNALS["tune"]
 TUNING = (*SMALL, "env.num_envs=16", "env.episode_length=6", "slots=one", "episodes=64")
 
 

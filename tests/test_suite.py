@@ -14,6 +14,7 @@ from test_run import run_here
 from esper.analysis.arena import Arena, Played
 from esper.analysis.controls import tune
 from esper.analysis.evaluation import _checkpoints, compared, evaluate, grown_by_kind, lead_by_kind
+from esper.analysis.journal import Journal
 from esper.analysis.statistics import Units, paired_lead
 from esper.callbacks.reward_normalization import RewardNormalization
 from esper.common.errors import EsperError
@@ -142,11 +143,12 @@ def test_a_host_is_resized_to_the_nearest_number_of_parameters():
         assert count_parameters(wider.build()) / replace(wider, width=16).parameters == pytest.approx(2, abs=0.25)
 
 
-def test_a_host_built_wider_pays_the_rent_of_its_extra_size_and_cost(data):
+def test_a_host_built_wider_pays_the_rent_of_its_extra_size_and_cost(data, tmp_path):
     config = validate(EvaluateConfig, compose("evaluate", *TINY, "controls=[none,wider,width_sweep]"))
     instance = Instance(0, 0, 0, Host(BY_NAME["diamonds"], "mlp", 2, 8).architecture)
     with GrowthEnv(config) as env:
-        results = Arena(config, env, [instance], "validation").compare([SHIPPED_POLICY], [None])
+        arena = Arena(config, env, [instance], "validation", Journal.begin(tmp_path / "journal", {}))
+        results = arena.compare([SHIPPED_POLICY], [None])
     none, wider, sweep = (results[key][0, 0] for key in ("none", "wider", "width_sweep"))
     # At width w it has w² + 8w + 1 parameters, and w² + 6w products an example.
     assert wider.added_params == 274 - 129  # 13 wide

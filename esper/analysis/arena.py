@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from esper.analysis.controls import Tuned, find_tuned
+from esper.analysis.journal import Journal
 from esper.analysis.outcomes import ControllerFor, Outcomes, run_episodes
 from esper.config.schema import ControlName, EvaluateConfig
 from esper.controllers.base import Controller
@@ -38,9 +39,12 @@ class Played(Outcomes):
 
 
 class Arena:
-    def __init__(self, config: EvaluateConfig, env: GrowthEnv, instances: Sequence[Instance], split: Split) -> None:
+    def __init__(
+        self, config: EvaluateConfig, env: GrowthEnv, instances: Sequence[Instance], split: Split, journal: Journal
+    ) -> None:
         self.config, self.env, self.instances, self.split = config, env, instances, split
-        self._task, self._schedules = env.setup.task, dict[tuple[int | None, int], Played]()
+        self._task, self._journal = env.setup.task, journal
+        self._kept = {entry["name"]: entry for entry in journal.earlier}
         self.plans: list[list[Plan]] = []  # what each policy grew on each instance
 
     def compare(self, checkpoints: Sequence[Path], folds: Sequence[int | None]) -> dict[str, Played]:
@@ -53,37 +57,39 @@ class Arena:
             name: {fold: find_tuned(config.without_fold(fold), name, config.tuned_dir) for fold in folds}
             for name in ("fixed", "heuristic", "plateau")
         }
-        grown = [self._play(policy) for policy in policies]
-        self.plans = [plans for _, plans in grown]
+        grown = [self._play(f"policy {index}", policy) for index, policy in enumerate(policies)]
+        self.plans = [self._plans_of(f"policy {index}") for index in range(len(policies))]
 
-        def for_each_fold(name: str, play: Callable[[int | None, Tuned], Played]) -> list[Played]:
-            played = {fold: play(fold, found) for fold, found in tuned[name].items() if found}
+        def for_each_fold(name: str, play: Callable[[Tuned], Played]) -> list[Played]:
+            played = {fold: play(found) for fold, found in tuned[name].items() if found}
             return [played[fold] for fold in folds[: len(folds) if len(played) > 1 else 1]]
 
         def rules(name: str) -> list[Played]:
             if all(tuned[name].values()):
-                return for_each_fold(name, lambda _, found: self._play(found.controller(self._task))[0])
+                return for_each_fold(name, self._tuned)
             log.warning(
                 "%s is untuned for this setting. Run esper.tune control=%s, and pass tuned_dir=DIR.", name, name
             )
-            return [self._play(self.env.controller(name))[0]]
+            return [self._play(name, self.env.controller(name))]
 
         controls: dict[str, Callable[[], list[Played]]] = {
             "none": lambda: [self._ungrown],
-            "random": lambda: [self._play(self.env.controller("random"))[0]],
+            "random": lambda: [self._play("random", self.env.controller("random"))],
             "plateau": partial(rules, "plateau"),
             "heuristic": partial(rules, "heuristic"),
-            "fixed": partial(for_each_fold, "fixed", self._schedule),
-            "largest": lambda: [self._play(NoGrowth(), [largest_plan(host) for host in self._hosts])[0]],
-            "static": lambda: [self._play(NoGrowth(), plans)[0] for plans in self.plans],
+            "fixed": partial(for_each_fold, "fixed", self._tuned),
+            "largest": lambda: [self._play("largest", NoGrowth(), [largest_plan(host) for host in self._hosts])],
+            "static": lambda: [self._play(f"static {i}", NoGrowth(), plans) for i, plans in enumerate(self.plans)],
             "search": partial(for_each_fold, "fixed", self._search),
             "wider": lambda: [self._doubled],
-            "matched": lambda: [self._built_with(self._sizes + each.added_params) for each, _ in grown],
+            "matched": lambda: [
+                self._built_with(f"matched {i}", self._sizes + each.added_params) for i, each in enumerate(grown)
+            ],
             "width_sweep": lambda: [best_of(self.widths)],
         }
         has_widths = self._task.resized(self.instances[0], 1) is not None
         usual = [key for key in get_args(ControlName) if has_widths or key not in _BUILT_WIDER]
-        results = {"policy": Played.stack([outcomes for outcomes, _ in grown], 0)}
+        results = {"policy": Played.stack(grown, 0)}
         for key in usual if config.controls is None else config.controls:
             if key not in usual:
                 log.warning("Leaving out %s: this task's host comes in one width.", key)
@@ -98,14 +104,24 @@ class Arena:
 
     def _play(
         self,
+        name: str,
         controller: Controller | ControllerFor,
         plans: Sequence[Plan] | None = None,
         instances: Sequence[Instance] | None = None,
-    ) -> tuple[Played, list[Plan]]:
-        start = time.perf_counter()
-        outcomes, grown = run_episodes(self.env, controller, instances or self.instances, self.split, plans)
-        seconds = torch.full_like(outcomes.score, (time.perf_counter() - start) / len(self.instances))
-        return Played(**vars(outcomes), seconds=seconds, host_params=self._sizes), grown
+    ) -> Played:
+        """Each name is played once, in this run or in one that it resumes."""
+        if name not in self._kept:
+            start = time.perf_counter()
+            outcomes, grown = run_episodes(self.env, controller, instances or self.instances, self.split, plans)
+            numbers = {field: tensor.tolist() for field, tensor in vars(outcomes).items()}
+            numbers["seconds"] = [(time.perf_counter() - start) / len(grown)] * len(grown)
+            seeds = [[seed.model_dump(exclude_defaults=True) for seed in plan] for plan in grown]
+            self._kept[name] = self._journal.add({"name": name, "outcomes": numbers, "plans": seeds})
+        kept = {field: torch.tensor(each, dtype=torch.float64) for field, each in self._kept[name]["outcomes"].items()}
+        return Played(**kept, host_params=self._sizes)
+
+    def _plans_of(self, name: str) -> list[Plan]:
+        return [[PlannedSeed(**seed) for seed in plan] for plan in self._kept[name]["plans"]]
 
     @cached_property
     def _hosts(self) -> list[Architecture]:
@@ -117,35 +133,33 @@ class Arena:
 
     @cached_property
     def _ungrown(self) -> Played:
-        return self._play(NoGrowth())[0]
+        return self._play("none", NoGrowth())
 
     @cached_property
     def _doubled(self) -> Played:
-        return self._built_with(2 * self._sizes)
+        return self._built_with("2 x", 2 * self._sizes)
 
     @cached_property
     def widths(self) -> list[Played]:
         """The hosts built with 1, 2 and 4 × their parameters."""
-        return [self._ungrown, self._doubled, self._built_with(4 * self._sizes)]
+        return [self._ungrown, self._doubled, self._built_with("4 x", 4 * self._sizes)]
 
-    def _built_with(self, parameters: Tensor) -> Played:
+    def _built_with(self, name: str, parameters: Tensor) -> Played:
         """Each host built wider from the start. It pays the rent that seeds of its extra size and cost would."""
         pairs = zip(self.instances, parameters.tolist(), strict=True)
         wider = [self._task.resized(instance, size) or instance for instance, size in pairs]
-        played = self._play(NoGrowth(), instances=wider)[0]
+        played = self._play(name, NoGrowth(), instances=wider)
         sizes = torch.tensor([self.env.setup.architectures.of(each).parameters for each in wider])
         played.added_params = sizes - self._sizes
         rent = self.config.reward.rent_for(played.relative_size - 1, played.flops / self._ungrown.flops - 1)
         played.score, played.validation_score = played.score - rent, played.validation_score - rent
         return played
 
-    def _schedule(self, fold: int | None, tuned: Tuned, rank: int = 0) -> Played:
-        if (fold, rank) not in self._schedules:
-            self._schedules[fold, rank] = self._play(tuned.controller(self._task, rank))[0]
-        return self._schedules[fold, rank]
+    def _tuned(self, tuned: Tuned, rank: int = 0) -> Played:
+        return self._play(f"tuned {tuned.digest}, rank {rank}", tuned.controller(self._task, rank))
 
-    def _search(self, fold: int | None, tuned: Tuned) -> Played:
-        return best_of([self._schedule(fold, tuned, rank) for rank in range(len(tuned.schedules or ()))])
+    def _search(self, tuned: Tuned) -> Played:
+        return best_of([self._tuned(tuned, rank) for rank in range(len(tuned.schedules or ()))])
 
 
 def best_of(tries: Sequence[Played]) -> Played:

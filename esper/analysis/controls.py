@@ -5,7 +5,6 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Sequence
-from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,16 +12,16 @@ from typing import Any
 import yaml
 from omegaconf import OmegaConf
 
-from esper.analysis.journal import Journal
+from esper.analysis.journal import Journal, journal_of
 from esper.analysis.outcomes import ControllerFor
 from esper.analysis.search import SPACES, Search, training_instances
+from esper.analysis.setting import differing, setting_of
 from esper.common.errors import EsperError
 from esper.common.files import write_atomically
 from esper.common.settings import CONF_DIR, Section
 from esper.config.job import Job
 from esper.config.loading import load_config, validate
 from esper.config.schema import GrowthConfig, TuneConfig
-from esper.config.stored import inert, leaves
 from esper.controllers.base import Controller
 from esper.controllers.heuristic import Heuristics, Rules
 from esper.controllers.schedule import FixedSchedules, Planting
@@ -33,13 +32,8 @@ log = logging.getLogger(__name__)
 
 FORMAT = 2
 SEARCH_SIZE = 16
-JOURNAL = Path("checkpoints", "search.jsonl")
 TUNED_DIR = CONF_DIR / "tuned"
 _SAMPLE, _HOSTS_SEEN = 1000, 40  # instances that show how common each kind of host is, and what fits it
-# How the hosts are trained decides what is best. How that work is shared out does not.
-_SECTIONS = ("imports", "task", "slots", "reward", "env", "actions")
-_IRRELEVANT = {f"env.{key}" for key in ("num_envs", "group_size", "workers", "engine", "device", "precision")}
-_IRRELEVANT |= {f"reward.{key}" for key in ("digest of function", "shaping", "rollback_penalty", "settings")}
 
 
 class Best(Section):
@@ -55,6 +49,10 @@ class Tuned(Best):
     episodes: int
     other_kinds: dict[str, Best] = {}  # noqa: RUF012
 
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.model_dump_json(exclude_defaults=True).encode()).hexdigest()[:16]
+
     def controller(self, task: Task, rank: int = 0) -> ControllerFor:
         """With the schedule of that rank, or the last one if there are fewer."""
 
@@ -67,42 +65,14 @@ class Tuned(Best):
         return for_instances
 
 
-def _setting(config: dict[str, Any]) -> dict[str, Any]:
-    """All that the best schedule or rules depend on, with the data known by its content."""
-    flat = {".".join(key): value for key, value in leaves(inert({name: config[name] for name in _SECTIONS}))}
-    if path := flat.get("task.data.path"):
-        flat["task.data.path"] = _digest(Path(path).expanduser())
-    return {key: value for key, value in flat.items() if not key.startswith(tuple(_IRRELEVANT))}
-
-
-@cache
-def _usual_setting() -> dict[str, Any]:
-    return _setting(load_config().model_dump(mode="json"))
-
-
-def _differing(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
-    """A setting that a file lacks is newer than it, and its default is what held then."""
-    usual = _usual_setting()
-    changed = [key for key, value in (usual | stored).items() if key in wanted and wanted[key] != value]
-    return changed + [key for key in stored.keys() ^ wanted.keys() if key not in usual]
-
-
-def _digest(path: Path) -> str:
-    digest = hashlib.sha256()
-    for each in (each for each in [path, *sorted(path.rglob("*"))] if each.is_file()):
-        with each.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()[:16]
-
-
 def _setting_of_format_1(found: Tuned, path: Path) -> dict[str, Any]:
     """Such a file names only three settings. The rest are in its run's folder, or else were left at their defaults."""
     if (saved := path.parent / ".hydra" / "config.yaml").is_file():
         config: Any = OmegaConf.to_container(OmegaConf.load(saved), resolve=True)
-        return _setting(config)
+        return setting_of(config)
     task, slots, length = (found.tuned_for.get(key) for key in ("task", "slots", "episode_length"))
     usual = load_config(f"task={task}", f"slots.count={slots}", f"env.episode_length={length}")
-    return _setting(usual.model_dump(mode="json"))
+    return setting_of(usual.model_dump(mode="json"))
 
 
 def _search_each_kind(config: TuneConfig, env: GrowthEnv, journal: Journal) -> tuple[dict[str, Best], int]:
@@ -124,24 +94,13 @@ def _search_each_kind(config: TuneConfig, env: GrowthEnv, journal: Journal) -> t
     return by_kind, spent
 
 
-def _open_journal(path: Path, config: TuneConfig, env: GrowthEnv, setting: dict[str, Any]) -> Journal:
-    wanted = {"control": config.control, "episodes": config.episodes, "seed": config.seed} | setting
-    wanted |= {"env.num_envs": env.num_envs, "blueprints": list(env.setup.catalog.names)}
-    if not config.resume:
-        return Journal.begin(path, wanted)
-    journal = Journal.resume(path)
-    if differing := _differing(journal.settings, wanted):
-        raise EsperError(f"{path} was begun with another {', '.join(differing)}. Give the same settings to resume.")
-    return journal
-
-
 def tune(config: TuneConfig, job: Job) -> None:
-    setting, kept = _setting(config.model_dump(mode="json")), config.resume or job.folder / JOURNAL
-    if config.resume and not kept.is_file():
-        raise EsperError(f"resume={kept} is not a file. Give a search's {JOURNAL}.")
-    # The lock lies beside the journal, which is added to wherever it is.
-    with GrowthEnv(config) as env, job.resumable("tune", kept, lock=Path(f"{kept}.lock")):
-        by_kind, spent = _search_each_kind(config, env, _open_journal(kept, config, env, setting))
+    setting = setting_of(config.model_dump(mode="json"))
+    wanted = {"control": config.control, "episodes": config.episodes, "seed": config.seed} | setting
+    with GrowthEnv(config) as env:
+        wanted |= {"env.num_envs": env.num_envs, "blueprints": list(env.setup.catalog.names)}
+        with journal_of("tune", job, config.resume, wanted) as journal:
+            by_kind, spent = _search_each_kind(config, env, journal)
     commonest = by_kind.pop(next(iter(by_kind)))
     found = Tuned(format=FORMAT, tuned_for=setting, episodes=spent, other_kinds=by_kind, **dict(commonest))
     content = found.model_dump(mode="json", exclude_defaults=True)
@@ -154,7 +113,7 @@ def find_tuned(config: GrowthConfig, control: str, folder: Path | None) -> Tuned
     """The file for `control` under `folder`, or else the one that ships, if it was tuned for this setting."""
     if folder is not None and not folder.is_dir():
         raise EsperError(f"tuned_dir={folder} is not a folder. Give the one that esper.tune wrote to.")
-    wanted = _setting(config.model_dump(mode="json"))
+    wanted = setting_of(config.model_dump(mode="json"))
     for path in sorted((folder or TUNED_DIR).glob(f"**/{control}.yaml")):
         try:
             found = validate(Tuned, yaml.safe_load(path.read_bytes()))
@@ -163,8 +122,8 @@ def find_tuned(config: GrowthConfig, control: str, folder: Path | None) -> Tuned
         if found.format > FORMAT:
             raise EsperError(f"{path} has format {found.format}, from a newer Esper. Upgrade to read it.")
         tuned_for = _setting_of_format_1(found, path) if found.format == 1 else found.tuned_for
-        if not (differing := _differing(tuned_for, wanted)):
+        if not (changed := differing(tuned_for, wanted)):
             return found
         if folder is not None:
-            log.warning("%s was tuned for another %s.", path, ", ".join(differing))
+            log.warning("%s was tuned for another %s.", path, ", ".join(changed))
     return None

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from esper.analysis.arena import Arena, Played
 from esper.analysis.controls import TUNED_DIR
+from esper.analysis.journal import journal_of
+from esper.analysis.setting import digest, setting_of
 from esper.analysis.statistics import NO_INTERVAL, Lead, Units
 from esper.common.errors import EsperError
 from esper.common.files import write_json
@@ -103,6 +105,18 @@ def _in_the_setting_of(checkpoint: Path, config: EvaluateConfig, job: Job) -> Ev
     )
 
 
+def _settings_to_resume_with(config: EvaluateConfig, checkpoints: Sequence[Path]) -> dict[str, Any]:
+    """Not the controls, which the journal keeps by name."""
+    return setting_of(config.model_dump(mode="json")) | {
+        "checkpoint": list(map(digest, checkpoints)),
+        "instances": config.instances,
+        "pool": config.pool,
+        "seed": config.seed,
+        "policy.greedy": config.policy.greedy,
+        "env.precision": config.env.precision,
+    }
+
+
 def evaluate(config: EvaluateConfig, job: Job) -> None:
     checkpoints = _checkpoints(config)
     if config.checkpoint and checkpoints[0] is not SHIPPED_POLICY:  # which is for any task
@@ -113,9 +127,11 @@ def evaluate(config: EvaluateConfig, job: Job) -> None:
     folds = [
         task["data"].get("fold") if task["name"] == config.task.name else config.task.data.fold for task in trained_on
     ]
-    with GrowthEnv(config.without_fold(None) if len(set(folds)) > 1 else config) as env:
+    played_in = config.without_fold(None) if len(set(folds)) > 1 else config
+    settings = _settings_to_resume_with(played_in, checkpoints)
+    with GrowthEnv(played_in) as env, journal_of("evaluate", job, config.resume, settings) as journal:
         task, instances = env.setup.task, env.instances(config.pool, range(config.instances))
-        arena = Arena(config, env, instances, split)
+        arena = Arena(config, env, instances, split, journal)
         results = arena.compare(checkpoints, folds)
         widths = arena.widths if "width_sweep" in results else ()
     labels = [task.unit_of(instance) for instance in instances]

@@ -16,7 +16,7 @@ from esper.common.imports import load
 from esper.common.signals import Interrupted, stop_on_signals
 from esper.config.job import Job
 from esper.config.loading import validate
-from esper.config.schema import RunConfig, TuneConfig
+from esper.config.schema import EvaluateConfig, RunConfig, TuneConfig
 
 # Overrides that need a Hydra plugin, with the plugin's package and Esper's extra.
 _PLUGINS = {
@@ -33,7 +33,7 @@ _PLUGINS = {
 def start(raw: DictConfig, schema: type[RunConfig], function: str) -> Any:
     """Check the config, and only then import `function` and call it: torch takes seconds to import."""
     config = validate(schema, raw)
-    job = Job.current(config.resume if schema in (RunConfig, TuneConfig) else None)
+    job = Job.current(config.resume if schema in (RunConfig, TuneConfig, EvaluateConfig) else None)
     return load(function)(config, job)
 
 
