@@ -7,7 +7,6 @@ validation rows and is scored on the other half, so no test data is used. It tra
 fall back on. Finished runs are kept in outputs/benchmarks.
 """
 
-import hashlib
 import itertools
 import random
 import sys
@@ -24,6 +23,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
 import esper
+from esper.analysis.setting import digest
 from esper.analysis.statistics import Lead, Units
 from esper.common.files import write_atomically
 from esper.common.randomness import seeded
@@ -166,8 +166,7 @@ def on_puzzles() -> Trials:
 
 def named_by_content(policy: Path) -> str:
     """A copy, so that a policy retrained in the same place does not get the kept scores of the one before."""
-    content = policy.read_bytes()
-    write_atomically(copy := KEPT / f"{hashlib.sha256(content).hexdigest()[:16]}{policy.suffix}", content)
+    write_atomically(copy := KEPT / f"{digest(policy)}{policy.suffix}", policy.read_bytes())
     return str(copy)
 
 

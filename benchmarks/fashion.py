@@ -3,7 +3,7 @@
 python benchmarks/fashion.py
 
 25 steps of 20 minibatches with cosine decay. Each side's learning rate is tuned on validation data, and the seeds share
-the host's. Finished runs are kept in outputs/benchmarks; delete it after a change of the policy.
+the host's. Finished runs are kept in outputs/benchmarks.
 """
 
 from functools import partial
@@ -15,14 +15,17 @@ from torch import Tensor
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
 import esper
+from esper.analysis.setting import digest
 from esper.analysis.statistics import paired_lead
+from esper.controllers.loading import SHIPPED_POLICY
 
 NAME = "Fashion-MNIST, CNN"
 RUNS = 10  # the fewest that get an interval
 
 
 @kept
-def run(controller: str | None, width: int, rate: float, seed: int) -> dict[str, float]:
+def run(shipped: str, controller: str | None, width: int, rate: float, seed: int) -> dict[str, float]:
+    """`shipped` is the policy's digest, so that the kept runs of an earlier policy are not taken for its own."""
     train, val, test = (part.take(torch.arange(len(part))) for part in vars(splits_of(NAME)).values())
     torch.manual_seed(seed)
     result = esper.grow(
@@ -46,7 +49,7 @@ def run(controller: str | None, width: int, rate: float, seed: int) -> dict[str,
 
 def side(controller: str | None, width: int) -> tuple[float, dict[str, Tensor]]:
     def results(rate: float, seeds: range) -> dict[str, Tensor]:
-        each = on_all_cores(partial(run, controller, width, rate), seeds)
+        each = on_all_cores(partial(run, digest(SHIPPED_POLICY), controller, width, rate), seeds)
         return {
             key: torch.tensor([one[key] for one in each], dtype=torch.float64) for key in ("validation", "test", "size")
         }

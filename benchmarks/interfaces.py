@@ -1,6 +1,6 @@
 """Time `Grower`, the callback, `grow`, the report and parallel sweeps.
 
-python benchmarks/interfaces.py [grower] [steps] [callback] [grow] [report] [sweep] [precision]
+python benchmarks/interfaces.py [grower] [policy] [steps] [callback] [grow] [report] [sweep] [precision]
 """
 
 import copy
@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import lightning
 import torch
@@ -25,6 +26,10 @@ from torch.utils.data import DataLoader, TensorDataset
 import esper
 from esper.analysis.outcomes import run_episodes
 from esper.analysis.statistics import paired_lead
+from esper.controllers.loading import SHIPPED_POLICY
+from esper.controllers.policy_files import load_policy
+from esper.controllers.tamiyo import PolicyController
+from esper.growth.observation import Observation
 from esper.reporting.run_folder import format_rows, read_rows
 from esper.tasks.hosts import CausalTransformer, mlp, pooled_cnn
 
@@ -70,11 +75,13 @@ def loss(model: nn.Module, batch: list[torch.Tensor]) -> torch.Tensor:
     return F.cross_entropy(model(batch[0]).flatten(0, -2), batch[1].flatten())
 
 
-def epochs(model: nn.Module, train: DataLoader, val: DataLoader, steps: int, grows: bool) -> Iterator[None]:
+def epochs(
+    model: nn.Module, train: DataLoader, val: DataLoader, steps: int, grows: bool, controller: Any = "none"
+) -> Iterator[None]:
     """A user's loop, which pauses after each epoch. It validates by itself, or leaves that to a Grower."""
     model = copy.deepcopy(model)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
-    grower = esper.Grower(model, loss, val, steps=steps, optimizer=optimizer, controller="none") if grows else None
+    grower = esper.Grower(model, loss, val, steps=steps, optimizer=optimizer, controller=controller) if grows else None
     for step in range(steps):
         for batch in train:
             (value := loss(model, batch)).backward()
@@ -94,13 +101,27 @@ def epochs(model: nn.Module, train: DataLoader, val: DataLoader, steps: int, gro
 
 
 def grower() -> None:
+    taking_turns("a `Grower` with no seed", "1.05 ×", lambda: "none")
+
+
+def policy() -> None:
+    class Waiting(PolicyController):
+        """It does all of the policy's work, but plants nothing, so that the two loops train the same model."""
+
+        def act(self, observation: Observation) -> torch.Tensor:
+            return torch.zeros_like(super().act(observation))
+
+    taking_turns("a `Grower` whose policy waits", "", lambda: Waiting(load_policy(SHIPPED_POLICY), greedy=True))
+
+
+def taking_turns(name: str, target: str, controller: Callable[[], Any]) -> None:
     """The two loops take turns, an epoch each, so that a drift in the machine's speed hits both alike."""
     for label, case in cases(scale=4).items():
-        list(epochs(*case, 1, grows=True))
+        list(epochs(*case, 1, True, controller()))
         steps = math.ceil(LONG_RUN / (seconds(lambda: list(epochs(*case, 2, grows=False))) / 2))  # noqa: B023
-        loops = [epochs(*case, steps, grows) for grows in (True, False)]
+        loops = [epochs(*case, steps, grows, controller()) for grows in (True, False)]
         ours, plain = map(sum, zip(*([seconds(loop.__next__) for loop in loops] for _ in range(steps)), strict=True))
-        row(f"a `Grower` with no seed: {label}", "1.05 ×", f"**{ours / plain:.3f} ×** {steps} epochs of {plain:.0f} s")
+        row(f"{name}: {label}", target, f"**{ours / plain:.3f} ×** {steps} epochs of {plain:.0f} s")
 
 
 def steps() -> None:
@@ -192,6 +213,8 @@ def precision() -> None:
 
 
 if __name__ == "__main__":
-    benchmarks = {function.__name__: function for function in (grower, steps, callback, grow, report, sweep, precision)}
+    benchmarks = {
+        function.__name__: function for function in (grower, policy, steps, callback, grow, report, sweep, precision)
+    }
     for name in sys.argv[1:] or benchmarks:
         benchmarks[name]()

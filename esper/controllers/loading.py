@@ -1,6 +1,7 @@
 """From a name or a file to a controller."""
 
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -19,7 +20,7 @@ SHIPPED_POLICY = Path(__file__).with_name("tamiyo.safetensors")
 
 def default_controller(blueprints: Iterable[str], is_frozen: bool) -> str:
     """The policy beats the heuristic on every kind of host, but never met a frozen one or a blueprint of the user's."""
-    return "tamiyo" if not is_frozen and set(blueprints) <= set(_spec_of("tamiyo").blueprints) else "heuristic"
+    return "tamiyo" if not is_frozen and set(blueprints) <= set(_shipped_spec().blueprints) else "heuristic"
 
 
 def may_read_sensors(controller: Controller) -> bool:
@@ -28,9 +29,11 @@ def may_read_sensors(controller: Controller) -> bool:
 
 def roles_known_to(controller: object) -> set[Role]:
     """A policy knows the slots that it was trained with, and any other controller knows all."""
-    if controller != "tamiyo" and not (isinstance(controller, str | Path) and Path(controller).suffix):
-        return set(Role)
-    return set(map(Role, _spec_of(controller).roles))
+    if controller == "tamiyo":
+        return set(map(Role, _shipped_spec().roles))
+    if isinstance(controller, str | Path) and Path(controller).suffix:
+        return set(map(Role, _spec_of(controller).roles))
+    return set(Role)
 
 
 def policy_file(name: str | Path) -> Path:
@@ -39,6 +42,11 @@ def policy_file(name: str | Path) -> Path:
 
 def _spec_of(name: str | Path) -> PolicySpec:
     return PolicySpec(**read_checkpoint(policy_file(name))["esper"]["policy"])
+
+
+@cache
+def _shipped_spec() -> PolicySpec:
+    return _spec_of("tamiyo")
 
 
 def controller_named(name: str | Path, greedy: bool = True) -> Controller:
