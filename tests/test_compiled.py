@@ -23,7 +23,7 @@ import esper
 from esper.common.errors import EsperError
 from esper.compiled import design as designs
 from esper.compiled import library
-from esper.compiled.checking import check_host
+from esper.compiled.checking import check_host, check_size
 from esper.compiled.design import Design
 from esper.compiled.format import Function, Kind
 from esper.compiled.host import CompiledHost, Examples, Readings, run_jobs
@@ -34,8 +34,8 @@ from esper.env.episodes import play
 from esper.env.vector import GrowthEnv
 from esper.growth.blueprints import BLUEPRINTS
 from esper.tasks.base import Arrays, Instance, Splits
-from esper.tasks.hosts import mlp, pooled_cnn
-from esper.tasks.objectives import Regression
+from esper.tasks.hosts import CausalTransformer, mlp, pooled_cnn
+from esper.tasks.objectives import Classification, Regression
 
 RULES = small_config().growth
 
@@ -67,7 +67,7 @@ def compiled(host, objective, batch, clip=None, optimizer=None):
 
 
 def assert_matches_autograd(layer, shape, examples):
-    """A weight before the layer shows its input's gradient. With both betas 0, Adam's first moment is the gradient."""
+    """A weight before the layer shows its input's gradient."""
     before = Calling(lambda x, holder: x * holder.weight, nn.LayerNorm(shape))
     host, inputs = nn.Sequential(before, layer), torch.randn(examples, *shape)
     for weight in host.parameters():
@@ -76,10 +76,15 @@ def assert_matches_autograd(layer, shape, examples):
         )
     with torch.no_grad():
         batch = inputs, torch.randn_like(host(inputs).flatten(1))
-    ours, readings = compiled(host, squared_error, batch), Readings(1, 0, 1)
+    return assert_same_gradients(host, squared_error, batch)
+
+
+def assert_same_gradients(host, objective, batch):
+    """With both betas 0, Adam's first moment is the gradient."""
+    ours, readings = compiled(host, objective, batch), Readings(1, 0, 1)
     still = scheduled([torch.optim.Adam(host.parameters(), 0, (0.0, 0.0)).defaults], [1])
     run_jobs([ours.training_job(Examples.of(batch), [still], readings, 0)])
-    (loss := squared_error(host, batch)).backward()
+    (loss := objective(host, batch)).backward()
     assert readings.minibatches[0, 0, 0] == pytest.approx(loss.item(), rel=2e-5)
     state, places = torch.from_numpy(ours.weights[0].state), ours.design.layout.places
     for name, weight in host.named_parameters():
@@ -91,8 +96,9 @@ def assert_matches_autograd(layer, shape, examples):
             state[0, places[name]] if name in places else torch.tensor(ours.weights[0].counts[name]), buffer
         )
     run_jobs([ours.validation_job(Examples.of(batch), [], readings, 0)])
-    assert readings.totals[0, 0, 0] / examples == pytest.approx(squared_error(host.eval(), batch).item(), rel=2e-5)
-    return ours.design.plan((), True, examples).program.ops
+    summed, _, answers = readings.totals[0, 0]
+    assert summed / answers == pytest.approx(objective(host.eval(), batch).item(), rel=2e-5)
+    return ours.design.plan((), True, len(batch[0])).program.ops
 
 
 sizes, batches = st.integers(1, 9), st.sampled_from([4, 16, 17, 40, 70])
@@ -172,6 +178,7 @@ FUNCTIONS = [
     lambda x: torch.addcmul(x, x.tanh(), x[:, :1], value=0.5).sub(x.mean(1, keepdim=True), alpha=2),
     lambda x: torch.cat([x.relu(), F.pad(x, (1, 2)).flip(-1)[..., 1:-2] * x], 1),
     lambda x: x.chunk(2, 1)[0].transpose(1, -1).reshape(len(x), -1)[:, [0, 0]],
+    lambda x: x.movedim(0, -1)[1:].flip(0).movedim(-1, 0),
     lambda x: F.relu(F.leaky_relu(x + x, 0.3, inplace=True).clone().add_(x), inplace=True) + x,
 ]
 
@@ -186,6 +193,7 @@ def test_elementwise_ops_and_views(function, shape, scale, examples):
 def test_the_cases_above_reach_every_primitive():
     layers = [*map(Calling, FUNCTIONS), nn.Linear(4, 4), nn.MaxPool1d(2), nn.LayerNorm(4), nn.BatchNorm1d(4)]
     ops = [op for layer in layers for op in assert_matches_autograd(layer, (4, 4), 4)]
+    ops += [*assert_same_gradients(CausalTransformer(5, 3, 4, 1), Classification(), torch.randint(5, (2, 4, 3)))]
     assert {op["kind"] for op in ops} == set(Kind) - {Kind.BLEND, Kind.RELEASE, Kind.LEAK, Kind.TAP}  # the seeds' own
     assert {op["variant"] for op in ops if op["kind"] == Kind.MAP} == set(Function)
 
@@ -272,6 +280,9 @@ def catches_it(x):
         (Calling(lambda x: x if x.max() > 0 else -x), "calls `max`"),
         (Calling(lambda x: x - x.mean(0)), "across the examples"),
         (Calling(lambda x: x.flip(0)), "off the first axis"),
+        (Calling(lambda x: x[0].expand(len(x), -1).relu()), "off the first axis"),
+        (Calling(lambda x: x.long().float()), "float32 examples"),
+        (Calling(lambda x: x * torch.arange(4)), "a constant"),
         (Calling(lambda x: x + x.detach()), "detached"),
         (Calling(lambda x: x + torch.randn_like(x)), "calls `randn_like`"),
         (Calling(lambda x: x * random.random()), "random numbers"),
@@ -422,6 +433,12 @@ def test_auto_leaves_a_large_host_to_torch(caplog, monkeypatch):
     with caplog.at_level(logging.INFO):
         assert GrowthEnv(small_config(*synthetic(), "actions.blueprints=[norm]")).setup.choice.name == "fused"
     assert "Not compiled: torch's own kernels are faster" in caplog.text
+
+
+def test_auto_counts_the_lanes_that_a_small_batch_leaves_empty():
+    check_size(nn.Linear(1, 1), 20e6, batch_size=16, cores_each=1)
+    with pytest.raises(Unsupported, match="faster"):
+        check_size(nn.Linear(1, 1), 20e6 / 8, batch_size=1, cores_each=1)
 
 
 def rows(count):

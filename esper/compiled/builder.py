@@ -41,6 +41,37 @@ class Builder:
         self.ops.append(Op(Kind.PRODUCT, out.buffer, x.buffer, windows, outputs=outputs, weight=weight, bias=bias))
         return out
 
+    def embed(self, tokens: Value, weight: int, vocabulary: int, width: int, padding: int) -> Value:
+        out = Value.new((*tokens.index.shape, width))
+        table = tokens.index.ravel()
+        self.ops.append(
+            Op(
+                Kind.EMBED,
+                out.buffer,
+                tokens.buffer,
+                table,
+                variant=vocabulary,
+                outputs=width,
+                weight=weight,
+                q=padding,
+            )
+        )
+        return out
+
+    def dot(self, a: Value, b: Value, factor: float = 1) -> Value:
+        """Along the last axis. The others broadcast."""
+        of_a, of_b = np.broadcast_arrays(a.index, b.index)
+        out = Value.new(of_a.shape[:-1])
+        of_a, of_b = (np.array(each.reshape(out.buffer.rows, -1), np.int32, order="C") for each in (of_a, of_b))
+        self.ops.append(Op(Kind.DOT, out.buffer, a.buffer, of_a, b.buffer, of_b, p=factor))
+        return out
+
+    def softmax(self, x: Value) -> Value:
+        """Along the last axis, of a value that holds each row of its buffer once. It may end in zeros, for a mask."""
+        out = x.like()
+        self.ops.append(Op(Kind.SOFTMAX, out.buffer, x.buffer, x.index.reshape(-1, x.index.shape[-1])))
+        return out
+
     def pool(self, x: Value, windows: Index, factors: np.ndarray | float | None) -> Value:
         """Over the last axis of `windows`: the maximum if `factors` is None, else the sum times its factor."""
         shape = windows.shape[:-1]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from esper.compiled.design import Design, Held
+from esper.compiled.format import LANES
 from esper.compiled.host import CompiledHost, Examples, Readings, run_jobs
 from esper.compiled.ops import Unsupported
 from esper.compiled.weights import Weights
@@ -17,11 +18,12 @@ from esper.lifecycle.actions import CHOICES
 _LEVEL_FLOPS = {"dense": 50e6, "convolutional": 400e6}
 
 
-def check_size(host: nn.Module, flops: float, cores_each: float) -> None:
+def check_size(host: nn.Module, flops: float, batch_size: int, cores_each: float) -> None:
     """`flops` are a minibatch's. The kernels give a host one core, where torch can use the `cores_each` that it has."""
     convolves = any(isinstance(each, nn.Conv1d | nn.Conv2d | nn.Conv3d) for each in host.modules())
+    padding = math.ceil(batch_size / LANES) * LANES / batch_size  # the kernels work on whole tiles
     # Torch is half as fast again on large products, and more cores shorten only those.
-    if flops * (3 - 2 / max(cores_each, 1)) > _LEVEL_FLOPS["convolutional" if convolves else "dense"]:
+    if flops * (3 * padding - 2 / max(cores_each, 1)) > _LEVEL_FLOPS["convolutional" if convolves else "dense"]:
         raise Unsupported("torch's own kernels are faster on a host this large")
 
 

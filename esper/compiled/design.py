@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from itertools import chain
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -11,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from esper.common.settings import SeedRules
-from esper.compiled.format import LANES, PROGRAM, SENSOR, Tapped
+from esper.compiled.format import LANES, PROGRAM, SENSOR, Kind, Tapped
 from esper.compiled.linking import Part, Place, Program, link
-from esper.compiled.ops import Fragment, Joint, Unsupported
+from esper.compiled.ops import Fragment, Joint, Op, Unsupported
 from esper.compiled.tracing import lower_host, lower_seed
 from esper.compiled.weights import Layout
 from esper.growth.catalog import Catalog
@@ -23,6 +24,7 @@ from esper.growth.sensors import examples_read
 from esper.growth.sites import Role
 from esper.growth.widening import is_hidden
 
+_INPUTS = (torch.float32, torch.int64, torch.int32, torch.uint8)
 _READ_AT_ONCE = 2**22  # input values
 _PROGRAMS_KEPT = 1024
 _MAX_TILES = 4  # in a pass, unless BatchNorm needs the whole minibatch
@@ -80,8 +82,8 @@ class Design:
         self, host: nn.Module, objective: Callable[..., Tensor], batch: Any, catalog: Catalog, rules: SeedRules
     ) -> None:
         """`host` is in the modes in which it trains, and is left alone. `objective(host, batch)` is its loss."""
-        if not all(isinstance(part, Tensor) for part in batch) or batch[0].dtype != torch.float32 or batch[0].ndim < 2:
-            raise Unsupported("a batch is not one float32 tensor of inputs and one of targets")
+        if not all(isinstance(part, Tensor) for part in batch) or batch[0].dtype not in _INPUTS or batch[0].ndim < 2:
+            raise Unsupported("a batch is not one tensor of float32 or integer inputs and one of targets")
         self.catalog, self.rules, self.objective = catalog, rules, objective
         self.input_shape, self.target_size = (
             tuple(batch[0][0].movedim(0, -1).shape),
@@ -95,7 +97,8 @@ class Design:
             self._fragments[False], _ = lower_host(host.eval(), self.layout, objective, batch, catalog.sites)
         except Unsupported as error:
             raise Unsupported(f"the host cannot be compiled, as {error}") from None
-        self.outputs = self._fragments[True].output.index.size
+        self.outputs = self._fragments[True].output.index.shape[-1]
+        self.looked_up, self.vocabularies = _tokens(*self._fragments.values())
         self._seeds = _SEED_DESIGNS.setdefault(catalog, {})
         self.plan = lru_cache(_PROGRAMS_KEPT)(self._plan)
 
@@ -135,7 +138,7 @@ class Design:
 
         outputs = np.ascontiguousarray(fragment.output.index.ravel(), np.int32)
         lists = program.ops.ctypes.data, len(program.ops), sensors.ctypes.data, len(sensors), 1 + len(held)
-        loss, places = (self.loss, outputs.ctypes.data, len(outputs)), (program.input, target, program.output)
+        loss, places = (self.loss, outputs.ctypes.data, self.outputs), (program.input, target, program.output)
         record = np.array((trains, *lists, rows, tiles, *loss, *places, self.rules.output_penalty), PROGRAM)
         learns = {  # like torch's Adam, it passes over a weight that has no part in the loss
             owner: np.isin(layout.segments["offset"], list(learned & program.used[owner]))
@@ -159,6 +162,16 @@ class Design:
 
 # Architectures with the same sites share their seeds' fragments.
 _SEED_DESIGNS: WeakKeyDictionary[Catalog, dict[tuple[int, int, int], SeedDesign]] = WeakKeyDictionary()
+
+
+def _tokens(*fragments: Fragment) -> tuple[np.ndarray, np.ndarray]:
+    """The inputs that an embedding looks up, and for each the size of the smallest that does."""
+    sizes = np.full(1 + fragments[0].input.buffer.rows, np.inf)
+    for op in chain.from_iterable(fragment.ops for fragment in fragments):
+        if isinstance(op, Op) and op.kind is Kind.EMBED:
+            sizes[op.a_table] = np.minimum(sizes[op.a_table], op.variant)
+    looked_up = np.flatnonzero(sizes[1:] < np.inf)
+    return looked_up, sizes[1:][looked_up]
 
 
 def _tiles(examples: int) -> int:

@@ -28,10 +28,13 @@ class Kind(IntEnum):
     MAX = 6
     STANDARDIZE = 7  # within each example
     BATCH_NORM = 8
-    BLEND = 9  # a + alpha × b
-    RELEASE = 10  # hands an isolated seed its gradient
-    LEAK = 11  # hands the host a share of an isolated seed's gradient
-    TAP = 12  # keeps a value or its gradient for the sensors
+    EMBED = 9  # `variant` is the number of tokens
+    DOT = 10  # p × the sum of a × b over a window
+    SOFTMAX = 11
+    BLEND = 12  # a + alpha × b
+    RELEASE = 13  # hands an isolated seed its gradient
+    LEAK = 14  # hands the host a share of an isolated seed's gradient
+    TAP = 15  # keeps a value or its gradient for the sensors
 
 
 class Function(IntEnum):
@@ -104,7 +107,7 @@ PROGRAM = _record(
     "trains "  # else it validates
     "ops op_count sensors sensor_count owner_count "  # addresses, and lengths
     "rows tiles "  # in a tile; in a pass
-    "loss output_table outputs",
+    "loss output_table outputs",  # the table is [answer, output]
     input=OPERAND,
     target=OPERAND,
     output=OPERAND,

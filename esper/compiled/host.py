@@ -42,6 +42,12 @@ class Examples:
         return (labels.min(), labels.max()) if len(labels) else (0, 0)
 
     @cached_property
+    def input_range(self) -> np.ndarray:
+        """`[2, input]`."""
+        flat = self.inputs.reshape(len(self.inputs), -1)
+        return np.stack([flat.min(0), flat.max(0)])
+
+    @cached_property
     def fields(self) -> tuple[int, ...]:
         """The start of a WORK record."""
         return self.inputs.ctypes.data, self.targets.ctypes.data, self.indices.ctypes.data, *self.indices.shape
@@ -156,11 +162,20 @@ class CompiledHost:
         return np.array(records, OWNER)
 
     def _job(self, plan: Plan, examples: Examples, work: tuple[int, ...], pointed_to: tuple[Any, ...]) -> Job:
-        design = self.design
-        if not design.takes(examples.inputs.shape, examples.targets.size):
-            raise EsperError("Some examples have another shape than the first. Pad them, or use the loop engine.")
-        for label in examples.label_range if design.loss is Loss.CROSS_ENTROPY else ():
-            if not 0 <= label < design.outputs:
-                raise EsperError(f"A label is {label:.0f}, but the model has classes 0 to {design.outputs - 1}.")
+        _check(examples, self.design)
         record = array("q", (*examples.fields, *work, 0)).tobytes() + plan.record
         return Job(record, plan.scratch_rows, (plan, examples, *pointed_to, *self.weights))
+
+
+def _check(examples: Examples, design: Design) -> None:
+    """The kernels cannot raise, and would read outside the weights for a token that is not there."""
+    if not design.takes(examples.inputs.shape, examples.targets.size):
+        raise EsperError("Some examples have another shape than the first. Pad them, or use the loop engine.")
+    for label in examples.label_range if design.loss is Loss.CROSS_ENTROPY else ():
+        if not 0 <= label < design.outputs:
+            raise EsperError(f"A label is {label:.0f}, but the model has classes 0 to {design.outputs - 1}.")
+    if len(design.looked_up):
+        tokens = examples.input_range[:, design.looked_up]
+        for end, place in np.argwhere(~((tokens >= 0) & (tokens < design.vocabularies))):
+            last = design.vocabularies[place] - 1
+            raise EsperError(f"A token is {tokens[end, place]:.0f}, but its embedding has tokens 0 to {last:.0f}.")

@@ -10,13 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from esper.compiled.calls import Call
-from esper.compiled.format import Function
+from esper.common.trees import tensors_in
+from esper.compiled.calls import Call, Positions, Traced, WeightView
+from esper.compiled.format import ABSENT, Function
 from esper.compiled.ops import Index, Unsupported, Value
 from esper.compiled.windows import OUTSIDE, Sizes, adaptive, per_axis, sliding
 
-Rule = Callable[..., Value | list[Value]]
+Rule = Callable[..., Traced | list[Traced]]
 RULES: dict[Any, Rule] = {}
+_MAX_TOKENS = 2**24  # the kernels hold them as floats
+_MAX_ATTENDED = 2**20  # products for one example, each of which is an entry in a table
 
 
 def rule(names: str, spaces: Sequence[Any] = (F, torch, Tensor)) -> Callable[[Rule], Rule]:
@@ -40,7 +43,7 @@ def _require(holds: bool, otherwise: str) -> None:
 
 @rule("view view_as reshape reshape_as flatten unflatten squeeze unsqueeze permute transpose movedim moveaxis swapaxes")
 @rule("expand expand_as repeat narrow select split chunk unbind flip roll __getitem__")
-def _view(call: Call, input: Tensor, *args: Any, **kwargs: Any) -> list[Value]:
+def _view(call: Call, input: Tensor, *args: Any, **kwargs: Any) -> list[Traced]:
     if call.function is Tensor.__getitem__:
         parts = args[0] if isinstance(args[0], tuple) else args
         _require(not any(isinstance(part, Tensor) for part in parts), "a tensor as an index")
@@ -48,9 +51,15 @@ def _view(call: Call, input: Tensor, *args: Any, **kwargs: Any) -> list[Value]:
     return call.rearranged(input, *args, **kwargs)
 
 
-@rule("to float type_as contiguous clone")
-def _same(call: Call, input: Tensor, *args: Any, **kwargs: Any) -> Value:
-    return call.value(input)
+@rule("to float long type_as contiguous clone")
+def _same(call: Call, input: Tensor, *args: Any, **kwargs: Any) -> Traced:
+    return call.examples(input)
+
+
+@rule("arange", [torch])
+def _arange(call: Call, *args: Any, **kwargs: Any) -> Traced:
+    _require(not tensors_in((args, kwargs)), "an `arange` that depends on a tensor")
+    return Positions()
 
 
 @rule("pad", [F])
@@ -85,6 +94,18 @@ def _linear(call: Call, input: Tensor, weight: Tensor, bias: Tensor | None = Non
     x, out = call.value(input), Value.new(call.result.shape[1:])
     _require(input.ndim > 1 and weight.ndim == 2, "a linear layer across the examples")
     return call.product(x, x.index.reshape(1, -1, input.shape[-1]), out, call.weight(weight), call.weight(bias))
+
+
+@rule("embedding", [F])
+def _embedding(call: Call, input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any) -> Traced:
+    is_plain = options["max_norm"] is None and not options["scale_grad_by_freq"] and not options["sparse"]
+    _require(is_plain, "an embedding that is sparse, or rescales its weights or their gradients")
+    _require(len(weight) <= _MAX_TOKENS, f"an embedding of more than {_MAX_TOKENS:,} tokens")
+    offset, (vocabulary, width) = call.weight(weight), weight.shape
+    if isinstance(call.behind(input), Positions) and padding_idx is None:
+        return WeightView(offset, np.add.outer(width * input.numpy(), np.arange(1, 1 + width)))
+    padding = ABSENT if padding_idx is None else padding_idx % vocabulary
+    return call.embed(call.value(input), offset, vocabulary, width, padding)
 
 
 @rule("conv?d")
@@ -167,6 +188,34 @@ def _group_norm(
 def _instance_norm(call: Call, input: Tensor, *, weight: Any = None, bias: Any = None, eps: float, **more: Any) -> Any:
     _require(more["running_mean"] is None, "an InstanceNorm with running statistics")
     return _group_norm(call, input, input.shape[1], weight, bias, eps)
+
+
+@rule("scaled_dot_product_attention", [F])
+def _attention(
+    call: Call,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    scale: float | None = None,
+) -> Value:
+    _require(attn_mask is None, "attention with a mask other than `is_causal`")
+    _require(not dropout_p, "dropout")
+    _require(query.ndim > 2 and query.shape[:-2] == key.shape[:-2] == value.shape[:-2], "attention that broadcasts")
+    q, k, v = map(call.value, (query, key, value))
+    products = max(q.index.size, call.result[0].numel()) * key.shape[-2]
+    _require(products <= _MAX_ATTENDED, "attention over too many tokens")
+    pairs = query.shape[-2], key.shape[-2]
+    asks, answers = np.nonzero(np.tri(*pairs) if is_causal else np.ones(pairs))
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    scores = call.dot(Value(q.buffer, q.index[..., asks, :]), Value(k.buffer, k.index[..., answers, :]), scale)
+    square = np.zeros((*query.shape[1:-2], *pairs), np.int32)
+    square[..., asks, answers] = scores.index
+    weights = call.softmax(Value(scores.buffer, square))
+    by_feature = v.index.swapaxes(-1, -2)[..., None, :, :]
+    return call.dot(Value(weights.buffer, square[..., None, :]), Value(v.buffer, by_feature))
 
 
 # Pools

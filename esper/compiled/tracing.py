@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from esper.common.trees import tensors_in
-from esper.compiled.calls import EXAMPLES, Call
+from esper.compiled.calls import EXAMPLES, Call, Scattered
 from esper.compiled.format import IGNORED, Loss
 from esper.compiled.ops import Fragment, Joint, Unsupported, Value
 from esper.compiled.purity import python_state, refuse_hooks, refuse_side_effects
@@ -30,9 +30,11 @@ _signature = cache(inspect.signature)
 
 
 class _Tracer(TorchFunctionMode):
-    def __init__(self, module: nn.Module, layout: Layout, targets: Tensor | None) -> None:
+    def __init__(
+        self, module: nn.Module, layout: Layout, given: Value, dtype: torch.dtype, targets: Tensor | None
+    ) -> None:
         super().__init__()
-        self.call = Call(module, layout)
+        self.call, self.given, self.dtype = Call(module, layout), given, dtype
         self.counters = {id(buffer): name for name, buffer in module.named_buffers() if is_counter(name)}
         self.counted: list[str] = []
         self.targets = {} if targets is None else {id(targets): targets}  # and the same in other shapes
@@ -64,10 +66,16 @@ class _Tracer(TorchFunctionMode):
             raise Unsupported(f"it calls `{name}` with unusual arguments") from None
         call.function, call.result = function, result
         lowered = RULES[function](call, *args, **kwargs)
-        for tensor, value in zip(tensors_in(result), lowered if isinstance(lowered, list) else [lowered], strict=True):
-            if tensor.dtype != torch.float32 or tensor.shape != (EXAMPLES, *value.index.shape):
+        for tensor, traced in zip(tensors_in(result), lowered if isinstance(lowered, list) else [lowered], strict=True):
+            if isinstance(traced, Value | Scattered) and not self._can_hold(tensor, traced):
                 raise Unsupported(f"its `{name}` does not give float32 examples along the first axis")
-            call.bind(tensor, value)
+            call.bind(tensor, traced)
+
+    def _can_hold(self, tensor: Tensor, view: Value | Scattered) -> bool:
+        """The kernels have only floats, so whole numbers must be the inputs as they came."""
+        is_input = view.buffer is self.given.buffer and not self.dtype.is_floating_point
+        types = (torch.float32, *(self.dtype, torch.int64) * is_input)
+        return tensor.dtype in types and (isinstance(view, Scattered) or tensor.shape == (EXAMPLES, *view.index.shape))
 
     def _note_loss(self, function: Any, result: Tensor, args: Any, options: dict[str, Any]) -> None:
         """torch passes a loss's two tensors by position, and its options by name."""
@@ -75,14 +83,11 @@ class _Tracer(TorchFunctionMode):
         for name, value in options.items():
             if value is not None and (isinstance(value, Tensor) or value != _PLAIN_LOSS.get(name)):
                 raise Unsupported(f"its loss has `{name}` set")
-        shape = output.shape if loss is Loss.SQUARED_ERROR else output.shape[:-1]
-        if (
-            id(targets) not in self.targets
-            or targets.shape != shape
-            or (loss is Loss.CROSS_ENTROPY and len(shape) != 1)
-        ):
-            raise Unsupported("its loss does not compare the output with a label, or with the targets, of each example")
-        self.loss = result, loss, self.call.value(output)
+        class_axis = 1 if loss is Loss.CROSS_ENTROPY else None
+        shape = output.shape[:1] + output.shape[2:] if class_axis else output.shape
+        if id(targets) not in self.targets or targets.shape != shape or not shape:
+            raise Unsupported("its loss does not compare the output with labels, or with the targets, of each example")
+        self.loss = result, loss, self.call.answers(output, class_axis)
 
     def at_site(self, slot: int, features: Tensor, branch: Branch | None = None) -> Tensor:
         call = self.call
@@ -93,8 +98,8 @@ class _Tracer(TorchFunctionMode):
         call.bind(grown, call.joint(slot, call.value(features), number, source))
         return grown
 
-    def run(self, module: nn.Module, forward: Callable[[Tensor], Any], given: Value) -> Any:
-        self.call.bind(example := torch.zeros(EXAMPLES, *given.index.shape), given)
+    def run(self, module: nn.Module, forward: Callable[[Tensor], Any]) -> Any:
+        self.call.bind(example := torch.zeros(EXAMPLES, *self.given.index.shape, dtype=self.dtype), self.given)
         before = python_state(module)
         try:
             with torch.enable_grad(), self:
@@ -111,8 +116,8 @@ class _Tracer(TorchFunctionMode):
 def lower_seed(seed: nn.Module, layout: Layout, branch: int | None, given: Value) -> Fragment:
     """One pass in the module's present mode, which may change its buffers."""
     refuse_hooks(seed)
-    tracer = _Tracer(seed, layout, None)
-    output = tracer.call.value(tracer.run(seed, partial(seed, branch=branch), given))
+    tracer = _Tracer(seed, layout, given, torch.float32, None)
+    output = tracer.call.value(tracer.run(seed, partial(seed, branch=branch)))
     return Fragment(given, output, tracer.call.ops, tracer.counted).without_copies()
 
 
@@ -126,10 +131,11 @@ def lower_host(
     """Likewise, for `objective(host, batch)`. The fragment ends where the loss begins."""
     refuse_hooks(host)
     shape, targets = tuple(batch[0].shape[1:]), batch[1].new_zeros(EXAMPLES, *batch[1].shape[1:])
-    tracer, given = _Tracer(host, layout, targets), Value.new(shape, channels_last=len(shape) > 1)
+    given = Value.new(shape, channels_last=len(shape) > 1)
+    tracer = _Tracer(host, layout, given, batch[0].dtype, targets)
     handles = [each for slot, site in enumerate(sites) for each in splice(host, site, partial(tracer.at_site, slot))]
     try:
-        result = tracer.run(host, lambda inputs: objective(host, (inputs, targets)), given)
+        result = tracer.run(host, lambda inputs: objective(host, (inputs, targets)))
     finally:
         for handle in handles:
             handle.remove()

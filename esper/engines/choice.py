@@ -77,7 +77,7 @@ def _compiled(architectures: Architectures) -> EngineChoice:
     def check(instance: Instance) -> None:
         if config.engine == "auto":
             flops = architectures.of(instance).flops * config.batch_size
-            check_size(task.build_host(instance), flops, usable_cores() / config.num_envs)
+            check_size(task.build_host(instance), flops, config.batch_size, usable_cores() / config.num_envs)
         designs.of(instance)
 
     def route(instance: Instance) -> str:

@@ -80,7 +80,7 @@ class CompiledSteps:
         if recipe.options.engine == "auto":
             with undisturbed(model):
                 flops = count_flops(lambda: recipe.objective(model, recipe.example))
-            check_size(model, flops, torch.get_num_threads())
+            check_size(model, flops, size_of(recipe.example), torch.get_num_threads())
         self._design = Design(model, recipe.objective, recipe.example, core.catalog, core.settings)
         if recipe.options.engine == "compiled":
             lower_every_seed(self._design)

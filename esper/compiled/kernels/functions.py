@@ -21,6 +21,12 @@ def exp(x: Row) -> Row:
 
 
 @inlined
+def unless_negligible(probability: Row) -> Row:
+    """A smaller one would only breed denormal numbers, which are slow."""
+    return where(probability < 1e-20, 0, probability)
+
+
+@inlined
 def leaky(x: Row, sign: Row, slope: float) -> Row:
     """`x`, times `slope` unless `sign` is positive. As one choice it becomes a masked store, slow on AMD."""
     return where(sign > 0, x, 0) + where(sign > 0, 0, x) * slope

@@ -11,7 +11,9 @@ import numpy as np
 
 from esper.compiled.format import ABSENT, IGNORED, JOB, LANES, MOMENTS, OP, OWNER, SENSOR, Kind, Loss, Tapped, Wanted
 from esper.compiled.kernels.adam import update
+from esper.compiled.kernels.attention import dot, dot_backward, softmax, softmax_backward
 from esper.compiled.kernels.elementwise import elementwise, elementwise_backward, rectify, rectify_backward, release
+from esper.compiled.kernels.embeddings import embed, embed_backward
 from esper.compiled.kernels.losses import judge
 from esper.compiled.kernels.norms import batch_norm, batch_norm_backward, standardize, standardize_backward
 from esper.compiled.kernels.pools import pool, pool_backward
@@ -85,6 +87,12 @@ def _forward(job: Record, tiles: int, start: int, muted: int) -> None:
                 pool(op, own)
             elif kind == Kind.STANDARDIZE:
                 standardize(op, own)
+            elif kind == Kind.EMBED:
+                embed(op, own, state)
+            elif kind == Kind.DOT:
+                dot(op, own)
+            elif kind == Kind.SOFTMAX:
+                softmax(op, own)
             elif kind != Kind.BATCH_NORM:
                 elementwise(op, own, state, p)
             if op.slope != 1:
@@ -133,6 +141,12 @@ def _backward(job: Record, tiles: int, first_tile: int, needed: int) -> None:
                 pool_backward(op, own, to_own)
             elif kind == Kind.STANDARDIZE:
                 standardize_backward(op, own, to_own)
+            elif kind == Kind.EMBED:
+                embed_backward(op, own, to_own, to_state)
+            elif kind == Kind.DOT:
+                dot_backward(op, own, to_own, to_a, to_b)
+            elif kind == Kind.SOFTMAX:
+                softmax_backward(op, own, to_own)
             elif kind == Kind.RELEASE:
                 release(op, own, to_own, used[tile] * (job.penalty / job.size))
             elif kind != Kind.BATCH_NORM and kind != Kind.PRODUCT:
@@ -150,8 +164,11 @@ def _run_minibatch(job: Record, indices: Pointer, needed: int) -> tuple[float, f
     """The mean loss and the share of right answers. Validation is one batch, and adds to the results instead."""
     used, values, gradients, is_begun = _memory(job)
     summed, right, results, counted = 0.0, 0.0, doubles_at(job.results), job.size
-    for example in range(job.size if job.trains and job.loss == Loss.CROSS_ENTROPY else 0):
-        counted -= floats_at(job.targets)[indices[example]] == IGNORED
+    if job.trains and job.loss == Loss.CROSS_ENTROPY:
+        counted = 0
+        for example in range(job.size):
+            for position in range(job.target.rows):
+                counted += floats_at(job.targets)[indices[example] * job.target.rows + position] != IGNORED
     for piece in range((tiles_for(job.size) + job.tiles - 1) // job.tiles):
         start = piece * job.tiles * LANES
         examples = min(job.size - start, job.tiles * LANES)

@@ -98,7 +98,7 @@ DATA_SETS = (
     _keel("satimage", 2),
     _keel("texture", 2),
     _keel("phoneme", 2),
-    DataSet("fortunes", 2, sources.fortunes, ("transformer",), weight=1),  # its episodes need torch, and are slow
+    DataSet("fortunes", 2, sources.fortunes, ("transformer",), weight=1),  # its episodes are the slowest
 )
 
 
