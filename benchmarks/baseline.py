@@ -69,7 +69,7 @@ def train_one_host(
         for inputs, targets in task.train_batches(instance, step):
             penalties.clear()
             with autocast():
-                loss = F.cross_entropy(host(inputs), targets)
+                loss = F.cross_entropy(*_by_answer(host(inputs), targets))
             sum(penalties, loss).backward()
             for slot, (_, optimizer) in learners.items():
                 clip = config.env.host_grad_clip if slot == HOST else config.env.seed_grad_clip
@@ -90,7 +90,12 @@ def train_one_host(
     return losses
 
 
+def _by_answer(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    return (logits, targets) if targets.ndim == 1 else (logits.flatten(0, -2), targets.flatten())
+
+
 @torch.no_grad()
 def _validate(host: nn.Module, batches: list[tuple[Tensor, Tensor]]) -> tuple[float, float]:
     logits, targets = torch.cat([host(inputs) for inputs, _ in batches]), torch.cat([y for _, y in batches])
+    logits, targets = _by_answer(logits, targets)
     return F.cross_entropy(logits, targets).item(), (logits.argmax(1) == targets).float().mean().item()

@@ -14,8 +14,8 @@ from esper.config.schema import GrowthConfig, RunConfig
 from esper.controllers.schedule import FixedSchedules, Planting
 from esper.growth.blueprints import WIDENINGS
 from esper.tasks.arrays import ArrayTask
-from esper.tasks.base import Arrays, Instance, Pool, Splits
-from esper.tasks.hosts import mlp, pooled_cnn, strided_cnn
+from esper.tasks.base import Arrays, IndexedTask, Instance, Pool, Splits
+from esper.tasks.hosts import CausalTransformer, mlp, pooled_cnn, strided_cnn
 from esper.tasks.mnist1d import Mnist1d
 
 
@@ -73,6 +73,22 @@ _SMALL_HOSTS = [
 ]
 
 
+class SmallTransformer(IndexedTask):
+    """The next byte of Esper's manual, from the 16 before it."""
+
+    def __init__(self, config: GrowthConfig) -> None:
+        super().__init__(config)
+        text = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].glob("docs/*.md")))
+        windows = torch.tensor(list(text), device=self.device).clamp(max=127).unfold(0, 17, 17)
+        self._data = Arrays(windows[:, :-1], windows[:, 1:])
+
+    def splits(self, instance: Instance) -> Splits:
+        return Splits(self._data[256:], self._data[:256], self._data[:256])
+
+    def new_host(self, instance: Instance) -> nn.Module:
+        return CausalTransformer(128, 16, 16, 2)
+
+
 @dataclass(frozen=True)
 class Case:
     label: str
@@ -88,12 +104,14 @@ class Case:
 
 _ONE = "env.num_envs=1 env.group_size=1"
 _MIXED = "task.loader=cases.SmallHosts slots.names=[width] env.group_size=1"
+_TOKENS = _MIXED.replace("SmallHosts", "SmallTransformer") + " env.num_envs=6"
 _IMAGES = "task=fashion_mnist task.loader=cases.noise_images"
 _WIDE = _IMAGES.replace("noise", "wide_noise") + " env.num_envs=2 env.group_size=2"
 CASES = {
     "mnist1d": Case("`mnist1d`, 64 envs", "15 ×", "", 16),
     "mixed": Case("64 different small hosts, widened", "10 ×", _MIXED, 64),
     "one": Case("`mnist1d`, one env", "10 ×", _ONE, 1),
+    "tokens": Case("a transformer of width 16 on 16 tokens, widened, 6 envs", "10 ×", _TOKENS, 6),
     "images": Case("8 → 16 → 32 CNN on 3×32×32, 8 envs", "2 ×", f"{_IMAGES} env.num_envs=8", 8),
     "one_image": Case("the same, one env", "2 ×", f"{_IMAGES} {_ONE}", 1),
     "wide": Case("64 → 128 → 256 CNN, 2 envs", "1 ×", _WIDE, 2, 3),

@@ -435,10 +435,12 @@ def test_auto_leaves_a_large_host_to_torch(caplog, monkeypatch):
     assert "Not compiled: torch's own kernels are faster" in caplog.text
 
 
-def test_auto_counts_the_lanes_that_a_small_batch_leaves_empty():
+def test_auto_counts_the_lanes_that_a_small_batch_leaves_empty_and_the_weights_of_an_embedding():
     check_size(nn.Linear(1, 1), 20e6, batch_size=16, cores_each=1)
     with pytest.raises(Unsupported, match="faster"):
         check_size(nn.Linear(1, 1), 20e6 / 8, batch_size=1, cores_each=1)
+    with pytest.raises(Unsupported, match="faster"):
+        check_size(nn.Embedding(50_000, 64, device="meta"), 0, batch_size=16, cores_each=1)
 
 
 def rows(count):

@@ -21,6 +21,8 @@ _LEVEL_FLOPS = {"dense": 50e6, "convolutional": 400e6}
 def check_size(host: nn.Module, flops: float, batch_size: int, cores_each: float) -> None:
     """`flops` are a minibatch's. The kernels give a host one core, where torch can use the `cores_each` that it has."""
     convolves = any(isinstance(each, nn.Conv1d | nn.Conv2d | nn.Conv3d) for each in host.modules())
+    # An embedding has no FLOPs, but its weights are copied and updated like any others.
+    flops = max(flops, 2 * batch_size * max((weight.numel() for weight in host.parameters()), default=0))
     padding = math.ceil(batch_size / LANES) * LANES / batch_size  # the kernels work on whole tiles
     # Torch is half as fast again on large products, and more cores shorten only those.
     if flops * (3 * padding - 2 / max(cores_each, 1)) > _LEVEL_FLOPS["convolutional" if convolves else "dense"]:
