@@ -161,3 +161,12 @@ def bert():
     mask = (torch.arange(12) < 6 + torch.arange(48)[:, None] % 7).long()
     data = {"input_ids": counting() * mask, "attention_mask": mask, "labels": counting()[:, 0] % 2}
     return BertForSequenceClassification(BertConfig(vocab_size=32, **sizes)), data, data
+
+
+# For 10 tokens of width 8, each with its products for one token.
+FUSED_LAYERS = [
+    (lambda: nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 4 * 8 * 8 + 2 * 10 * 8 + 2 * 8 * 16),
+    (lambda: nn.LSTM(8, 5, batch_first=True, bias=False), 4 * 5 * (8 + 5)),
+    (lambda: nn.LSTM(8, 5, 2, batch_first=True, bidirectional=True), 2 * 4 * 5 * (8 + 5 + 10 + 5)),
+    (lambda: nn.GRU(8, 5, batch_first=True), 3 * 5 * (8 + 5)),
+]

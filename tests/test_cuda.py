@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import accuracy, assert_equal, command, grow, planting, read_metrics, synthetic
-from models import Lit, nonlinear
+from models import FUSED_LAYERS, Lit, nonlinear
 from test_callback import fit, growth
 from test_custom_tasks import LABELS, PIXELS
 from test_engines import HOSTS, IN_TORCH, grown
@@ -20,6 +20,7 @@ from torch.export.passes import move_to_device_pass
 import esper
 from esper.common.trees import tree_map_only
 from esper.growth.calls import logits_of
+from esper.growth.flops import count_flops
 from esper.user.out_folder import OutFolder
 
 pytestmark = [
@@ -247,3 +248,9 @@ def test_a_batch_with_every_label_ignored_is_skipped_as_on_a_cpu():
     batches[2] = batches[2][0], torch.full((64,), -100)
     gpu, cpu = (grow(model, batches, val, "mlp", "lora", device=device) for device in ("cuda", "cpu"))
     assert [row["loss"] for row in gpu.history] == pytest.approx([row["loss"] for row in cpu.history], abs=1e-3)
+
+
+@pytest.mark.parametrize(("make", "products"), FUSED_LAYERS)
+def test_fused_layers_count_their_products(make, products):
+    layer = make().cuda().eval()
+    assert count_flops(lambda: layer(torch.randn(3, 10, 8, device="cuda"))) == 2 * 3 * 10 * products

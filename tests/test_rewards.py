@@ -3,11 +3,13 @@ import torch
 from helpers import action, scripted, small_env
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from models import FUSED_LAYERS
 
 from esper.controllers.simple import Random
 from esper.env.episodes import Moment
 from esper.env.rewards import Reward
 from esper.env.rollout import subtract_group_baseline
+from esper.growth.flops import count_flops
 from esper.lifecycle.actions import Op
 from esper.lifecycle.state import Stage
 from esper.tasks.base import Instance
@@ -99,6 +101,15 @@ def test_rent_is_paid_on_blended_seeds_and_refunded_on_pruning():
     scripted(episodes, BLEND_IN | {5: (Op.PRUNE, 1, {})})
     rent = Moment.stack(episodes.history, 1).standing.rent[0]
     assert rent.tolist() == pytest.approx([0, 0, 0, *[1.5 * 272 / 538] * 5, 0, 0, 0])
+
+
+@pytest.mark.parametrize("with_gradients", [False, True])
+@pytest.mark.parametrize(("make", "products"), FUSED_LAYERS)
+def test_fused_layers_count_their_products(make, products, with_gradients):
+    layer = make().eval()
+    with torch.set_grad_enabled(with_gradients):
+        assert count_flops(lambda: layer(torch.randn(3, 10, 8))) == 2 * 3 * 10 * products
+    assert torch.backends.mha.get_fastpath_enabled()
 
 
 def test_flops_rent_counts_training_and_probes_and_fossilizing_saves_some():

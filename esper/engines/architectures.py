@@ -7,7 +7,8 @@ import torch
 
 from esper.common.errors import EsperError
 from esper.common.randomness import seeded
-from esper.growth.catalog import Catalog, budget_of, count_flops, count_parameters
+from esper.growth.catalog import Catalog, budget_of, count_parameters
+from esper.growth.flops import count_flops
 from esper.growth.sites import Role, Site
 from esper.tasks.base import Instance, Task
 from esper.user.averaging import watch
@@ -46,7 +47,7 @@ class Architectures:
             raise EsperError("The task's hosts must have as many slots as each other, with the width in the same one.")
         host, batch = task.build_host(instance).eval(), task.example_batch(instance)
         objective, parameters = task.objective_of(instance), count_parameters(host)
-        with seeded("flops", device=task.device), torch.enable_grad():  # inference fast paths go uncounted
+        with seeded("flops", device=task.device):
             flops = max(count_flops(lambda: objective(host, batch)) / objective.batch_size(batch), 1)
             classes = watch(lambda: objective(host, batch), 1)[1].classes if task.by_accuracy(instance) else 0
         budget = int(budget_of(torch.tensor(parameters), config.env.param_budget, sites))

@@ -1,19 +1,19 @@
 """Which blueprints an env offers at which sites, and what each costs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from itertools import compress
 from typing import Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from esper.common.errors import EsperError
 from esper.common.randomness import seeded
 from esper.common.records import Record
 from esper.growth.blends import BLENDS, Seed
 from esper.growth.blueprints import BLUEPRINTS, WIDENINGS, find_blueprint
+from esper.growth.flops import count_flops
 from esper.growth.sites import Role, Site
 from esper.lifecycle.actions import CHOICES
 
@@ -30,13 +30,6 @@ def budget_of(host_parameters: Tensor, limit: int | None, sites: Sequence[Site])
 
 def count_parameters(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
-
-
-def count_flops(forward: Callable[[], object]) -> int:
-    """The FLOPs of matrix products, convolutions and attention in one call."""
-    with FlopCounterMode(display=False) as counter:
-        forward()
-    return counter.get_total_flops()
 
 
 class Catalog:

@@ -25,8 +25,8 @@ from esper.compiled.format import ADAM
 from esper.compiled.host import CompiledHost, Examples, Job, Readings, run_jobs
 from esper.compiled.ops import Unsupported
 from esper.compiled.weights import Weights, adam_settings, check_optimizer, scheduled, seed_group
-from esper.growth.catalog import count_flops
 from esper.growth.core import GrowerCore
+from esper.growth.flops import count_flops
 from esper.growth.hosts import undisturbed
 from esper.lifecycle.actions import CHOICES
 from esper.user.averaging import size_of
