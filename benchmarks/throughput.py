@@ -31,6 +31,7 @@ from torch import Tensor
 
 from esper.controllers.base import ask
 from esper.engines.choice import has_native_bfloat16, usable_cores
+from esper.engines.compiled import CompiledEngine
 from esper.engines.workers import keep_freed_memory
 from esper.env.vector import GrowthEnv
 from esper.growth.catalog import Catalog
@@ -67,6 +68,8 @@ def time_esper(case: Case, overrides: tuple[str, ...], steps: int | None = None)
     controller, seeds = schedule(env.config), []
     start = time.perf_counter()
     episodes = env.start(instances)
+    if isinstance(episodes.engine, CompiledEngine):  # the plain loop trains a host for each env, so this must too
+        episodes.engine.part(torch.arange(env.num_envs))
     while not episodes.done and episodes.steps != steps:
         episodes.step(ask(controller, episodes.observe()))
         seeds.append(episodes.seeds)

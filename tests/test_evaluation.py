@@ -120,6 +120,15 @@ def test_a_stopped_evaluation_resumes_to_the_same_end_and_repeats_nothing(tmp_pa
             evaluated(tmp_path, resume, change)
 
 
+def test_a_format_1_journal_resumes(tmp_path, monkeypatch):
+    monkeypatch.setattr(arena, "run_episodes", None)  # all is in the journal
+    path = shutil.copy(FIXTURES / "journals_v1" / "evaluation.jsonl", tmp_path)
+    call(evaluate, EvaluateConfig, tmp_path, *SMALL, "instances=4", "controls=[none,static]", f"resume={path}")
+    assert json.loads((tmp_path / "evaluation.json").read_text())["controllers"]["static"][
+        "added_params"
+    ] == pytest.approx(663, abs=0.5)
+
+
 def test_no_instance_counts_as_seen_by_a_policy_from_another_task(tmp_path):
     call(evaluate, EvaluateConfig, tmp_path, *SMALL, "instances=10", "controls=[none]")
     assert "seen" not in json.loads((tmp_path / "evaluation.json").read_text())

@@ -4,9 +4,10 @@ import signal
 import numpy as np
 import pytest
 import torch
+import yaml
 from filelock import FileLock
 from helpers import SMALL, command, small_env
-from test_evaluation import call
+from test_evaluation import FIXTURES, call
 
 from esper.analysis import search
 from esper.analysis.controls import tune
@@ -74,19 +75,41 @@ def test_a_stopped_search_resumes_to_the_same_end_and_repeats_nothing(tmp_path, 
     folder, parts = tmp_path / "in parts", []
     (folder / ".hydra").mkdir(parents=True)  # which marks a run folder
     resuming = f'resume="{folder / JOURNAL}"'
-    for calls, start in ((1, ()), (5, (resuming,))):  # while it explores, and then in the race
+    for calls, start in ((1, ()), (4, (resuming,))):  # while it explores, and then in the race
         parts.append(stop_after(calls, monkeypatch))
         with pytest.raises(Interrupted):
             call(tune, TuneConfig, folder, *TUNING, *start)
         with (folder / JOURNAL).open("a") as file:
             file.write("[41.5,3")  # as a kill may leave it
-    assert parts[0] + parts[1] == whole[:6]
+    assert parts[0] + parts[1] == whole[:5]
 
     python, _, module, *arguments = shlex.split(capsys.readouterr().err.splitlines()[-1])
     done = command("tune", *arguments, cwd=tmp_path)
     assert (python, module, done.returncode) == ("python", "esper.tune", 0), done.stderr
     for name in ("fixed.yaml", JOURNAL):
         assert (folder / name).read_text() == (tmp_path / "whole" / name).read_text()
+
+
+def test_a_race_gives_each_runner_its_own_total(tmp_path):
+    for envs in (2, 7):  # fewer than the runners, and not a multiple of them
+        env = small_env(f"env.num_envs={envs}", "env.group_size=1", "env.episode_length=20")
+        searching, instances = searcher(env, "plateau", tmp_path), env.instances("train", range(3))
+        runners = [searching.space.decode({"min_gain": gain, "patience": 1}) for gain in (80, -80, 1)]
+        alone = [run_episodes(env, searching.space.controller([each]), instances, "validation")[0] for each in runners]
+        totals = [each.score.double().sum().item() for each in alone]
+        assert searching._race(runners, instances) == totals and totals[0] != totals[1] and searching.spent == 9
+
+
+@pytest.mark.parametrize(("lines", "left"), [(55, 0), (54, 2), (50, 8)])
+def test_a_format_1_journal_resumes_and_then_resumes_again(lines, left, tmp_path, monkeypatch):
+    stored, path = FIXTURES / "journals_v1", tmp_path / "search.jsonl"
+    path.write_text("".join((stored / path.name).read_text().splitlines(keepends=True)[:lines]))
+    for expected in (left, 0):
+        played = stop_after(None, monkeypatch)
+        call(tune, TuneConfig, tmp_path, *TUNING, "env.episode_length=16", "control=plateau", f"resume={path}")
+        found, original = (yaml.safe_load((folder / "plateau.yaml").read_text()) for folder in (tmp_path, stored))
+        assert sum(played) == expected and found["episodes"] == original["episodes"]
+        assert left or found["rules"] == original["rules"]
 
 
 def test_only_the_same_search_can_be_resumed(tmp_path, monkeypatch):
@@ -107,6 +130,6 @@ def test_only_the_same_search_can_be_resumed(tmp_path, monkeypatch):
         path.write_bytes(content)
         with pytest.raises(EsperError, match="cannot be read"):
             Journal.resume(path)
-    path.write_bytes(kept.replace(b'"format":1', b'"format":2'))
+    path.write_bytes(kept.replace(b'"format":2', b'"format":3'))
     with pytest.raises(EsperError, match="newer Esper"):
         Journal.resume(path)

@@ -1,10 +1,10 @@
 """What a search or an evaluation has worked out so far, kept so that a stopped one repeats none of it."""
 
 import json
-import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,7 +13,7 @@ from esper.common.errors import EsperError
 from esper.common.files import write_atomically
 from esper.config.job import Job
 
-FORMAT = 1
+FORMAT = 2
 JOURNALS = {"tune": Path("checkpoints", "search.jsonl"), "evaluate": Path("checkpoints", "evaluation.jsonl")}
 
 
@@ -38,8 +38,8 @@ class Journal:
             raise EsperError(f"{path} cannot be read as the journal of a search or an evaluation: {error}") from None
         if version > FORMAT:
             raise EsperError(f"{path} has format {version}, from a newer Esper. Upgrade to read it.")
-        if unfinished:
-            os.truncate(path, path.stat().st_size - len(unfinished))
+        if unfinished or version < FORMAT:
+            write_atomically(path, b"".join(map(_line, [header | {"format": FORMAT}, *earlier])))
         return cls(path, settings, earlier)
 
     @property
@@ -49,6 +49,11 @@ class Journal:
     def recall(self, compute: Callable[[], Any]) -> Any:
         """The next result of the earlier run or, once those are used up, that of `compute`."""
         return self.earlier.popleft() if self.earlier else self.add(compute())
+
+    def recall_lists(self, most: int) -> list[Any]:
+        """The next results of the earlier run, for as long as they are lists."""
+        found = list(takewhile(lambda result: isinstance(result, list), islice(self.earlier, most)))
+        return [self.earlier.popleft() for _ in found]
 
     def add(self, result: Any) -> Any:
         try:

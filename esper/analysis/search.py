@@ -198,7 +198,7 @@ class Search:
         self.spent += len(instances)
         return torch.tensor(self._journal.recall(partial(self._play, candidates, instances)), dtype=torch.float64)
 
-    def _play(self, candidates: list[Any], instances: Sequence[Instance]) -> list[float]:
+    def _play(self, candidates: Sequence[Any], instances: Sequence[Instance]) -> list[float]:
         """A candidate that is drawn twice for one instance would play the same episode, so that is played once."""
         keys = [(repr(candidate), instance) for candidate, instance in zip(candidates, instances, strict=True)]
         distinct = dict(zip(keys, candidates, strict=True))
@@ -206,6 +206,21 @@ class Search:
         outcomes, _ = run_episodes(self.env, controller, [instance for _, instance in distinct], "validation")
         scores = dict(zip(distinct, outcomes.score.tolist(), strict=True))
         return [scores[key] for key in keys]
+
+    def _race(self, runners: list[Any], instances: list[Instance]) -> list[float]:
+        """Each runner's total. They play side by side, so that the engine can train once what they have in common."""
+        self.spent += len(runners) * len(instances)
+        totals = [sum(row) for row in self._journal.recall_lists(len(runners))]  # format 1 kept one for each runner
+        left, size, scores = runners[len(totals) :], self.env.num_envs, []
+        played = [(runner, instance) for instance in instances for runner in left]
+        if 0 < len(left) < size:
+            size -= size % len(left)  # no instance is split between two batches
+        for start in range(0, len(played), size):
+            scores += self._journal.recall(partial(self._heat, played[start : start + size]))["heat"]
+        return totals + [sum(scores[number :: len(left)]) for number in range(len(left))]
+
+    def _heat(self, played: list[tuple[Any, Instance]]) -> dict[str, list[float]]:
+        return {"heat": self._play(*zip(*played, strict=True))}
 
     def _instances(self, number: int) -> list[Instance]:
         return list(islice(self._fresh, number))
@@ -243,8 +258,9 @@ class Search:
         ranking, totals = list(range(len(candidates))), [0.0] * len(candidates)
         for left, share in RACE:
             instances = self._instances(share * max(per_share, 1))
-            for runner in ranking[:left]:
-                totals[runner] += self._scores([candidates[runner]] * len(instances), instances).sum().item()
+            runners = ranking[:left]
+            for runner, total in zip(runners, self._race([candidates[r] for r in runners], instances), strict=True):
+                totals[runner] += total
             ranking[:left] = sorted(ranking[:left], key=lambda runner: -totals[runner])
             log.info("Raced %d candidates; %d episodes so far.", min(left, len(ranking)), self.spent)
         return [candidates[runner] for runner in ranking]

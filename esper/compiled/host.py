@@ -1,5 +1,6 @@
 """One host and its seeds, as the kernels train them. It is the compiled counterpart of `growth.core.GrowerCore`."""
 
+import copy
 import math
 import threading
 from array import array
@@ -95,6 +96,13 @@ class CompiledHost:
         self.weights: list[Weights | None] = [weights, *[None] * slots]
         self.held: list[Held | None] = [None] * slots
         self.alphas, self.lr_scales = [0.0] * slots, [0.0] * slots
+
+    def copy(self) -> Self:
+        """One that goes on from here on its own."""
+        other = copy.copy(self)
+        other.weights = [weights and weights.copy() for weights in self.weights]
+        other.held, other.alphas, other.lr_scales = self.held.copy(), self.alphas.copy(), self.lr_scales.copy()
+        return other
 
     def plant(self, slot: int, held: Held | None, weights: Weights | None) -> None:
         self.held[slot], self.weights[1 + slot] = held, weights

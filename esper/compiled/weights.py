@@ -1,10 +1,11 @@
 """A module's weights and Adam's state for them, in the flat form that the kernels update."""
 
+import copy
 import math
 from collections.abc import Iterator
 from functools import cache
 from itertools import chain
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -46,22 +47,24 @@ class Layout:
 class Weights:
     """Of a host or a seed."""
 
-    def __init__(
-        self, layout: Layout, source: "nn.Module | Weights", optimizer: torch.optim.Optimizer | None = None
-    ) -> None:
-        self.layout, self.segments = layout, layout.segments.copy()
-        self.state = torch.zeros(4, layout.size).numpy()  # torch aligns it, as the kernels need
-        self.addresses = (
-            self.state.ctypes.data,
-            layout.size,
-            self.segments.ctypes.data,
-            len(self.segments),
-        )  # for an OWNER
-        self.counts: dict[str, int]  # BatchNorm's
-        if isinstance(source, Weights):
-            self.state[0], self.counts = source.state[0], source.counts.copy()
-        else:
-            self._read(source, optimizer)
+    counts: dict[str, int]  # BatchNorm's
+
+    def __init__(self, layout: Layout, module: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> None:
+        self.layout = layout
+        self._hold(torch.zeros(4, layout.size), layout.segments)
+        self._read(module, optimizer)
+
+    def _hold(self, state: Tensor, segments: np.ndarray) -> None:
+        """Torch aligns the state, as the kernels need. The addresses are for an OWNER."""
+        self.state, self.segments = state.numpy(), segments.copy()
+        self.addresses = self.state.ctypes.data, self.layout.size, self.segments.ctypes.data, len(segments)
+
+    def copy(self) -> Self:
+        """It shares only the snapshot, which is never written to."""
+        other = copy.copy(self)
+        other._hold(torch.from_numpy(self.state).clone(), self.segments)
+        other.counts = self.counts.copy()
+        return other
 
     def snapshot(self) -> None:
         self._saved = self.state[:3].copy(), self.segments["steps"].copy(), self.counts.copy()

@@ -1,7 +1,10 @@
-"""The compiled engine: each env is a job for the kernels, so no two need be alike, and threads share them out."""
+"""The compiled engine: each env is a job for the kernels, so no two need be alike, and threads share them out.
+
+Envs on one instance share a host, which trains once, until their seeds first differ.
+"""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from itertools import chain, zip_longest
@@ -39,23 +42,34 @@ class CompiledEngine(LocalEngine):
         self._pool.shutdown()
 
     def _build_hosts(self) -> None:
-        self._envs_on: dict[Instance, list[int]] = defaultdict(list)
         self._new_seeds: dict[tuple[Instance, int, int, int], Weights] = {}
         self._monitored: dict[Instance, Examples] = {}
-        self._hosts, weights = [], {}
-        for env, instance in enumerate(self.instances):
+        firsts: dict[Instance, int] = {}
+        self._leads = [firsts.setdefault(instance, env) for env, instance in enumerate(self.instances)]
+        self._hosts: dict[int, CompiledHost] = {}  # each under its lead: the first of the envs that share it
+        for instance, env in firsts.items():
             design = self._design_of(instance)
-            if instance not in weights:
-                weights[instance] = Weights(design.layout, self.task.build_host(instance))
-            self._envs_on[instance].append(env)
-            self._hosts.append(
-                CompiledHost(design, Weights(design.layout, weights[instance]), self.config.host_grad_clip)
-            )
+            weights = Weights(design.layout, self.task.build_host(instance))
+            self._hosts[env] = CompiledHost(design, weights, self.config.host_grad_clip)
+
+    def part(self, *columns: Tensor) -> None:
+        """Give a copy of their host to the envs that differ from their lead in any of these."""
+        if len(self._hosts) == len(self._leads):
+            return
+        rows = torch.column_stack([column.double() for column in columns]).tolist()
+        firsts: dict[Hashable, int] = {}
+        for env, (lead, row) in enumerate(zip(self._leads, rows, strict=True)):
+            self._leads[env] = firsts.setdefault((lead, *row), env)
+            if self._leads[env] not in self._hosts:
+                self._hosts[env] = self._hosts[lead].copy()
 
     def _match(self, seeds: Seeds) -> None:
+        self.part(*vars(seeds).values())
         columns = (column.tolist() for column in (seeds.blueprint, seeds.blend, seeds.alpha, seeds.lr_scale))
-        for host, instance, *row in zip(self._hosts, self.instances, *columns, strict=True):
-            for slot, (blueprint, blend, alpha, lr_scale) in enumerate(zip(*row, strict=True)):
+        rows = list(zip(*columns, strict=True))
+        for env, host in self._hosts.items():
+            instance = self.instances[env]
+            for slot, (blueprint, blend, alpha, lr_scale) in enumerate(zip(*rows[env], strict=True)):
                 # A slot stays empty for a step or more between two seeds, so equal blueprints mean the same seed.
                 if blueprint < 0:
                     host.plant(slot, None, None)
@@ -68,12 +82,12 @@ class CompiledEngine(LocalEngine):
         if key not in self._new_seeds:
             seed = design.catalog.build(slot, blueprint, blend, instance.seed)
             self._new_seeds[key] = Weights(design.seed(slot, blueprint, blend).layout, seed)
-        return Weights(self._new_seeds[key].layout, self._new_seeds[key])
+        return self._new_seeds[key].copy()
 
     def _report(self, seeds: Seeds, step: int, split: Split, learn: bool) -> Report:
         factors, probes = self.task.lr_factors(step), seeds.probe.tolist()
         readings = Readings(len(probes), len(probes[0]), len(factors) if learn else 1)
-        trained, validated = [0] * len(self._hosts), [0] * len(self._hosts)
+        trained, validated = [0] * len(probes), [0] * len(probes)
 
         def training(instance: Instance) -> Iterator[Load]:
             source, indices = self.task.train_rows(instance, step)
@@ -101,16 +115,20 @@ class CompiledEngine(LocalEngine):
             yield from validation
 
         self._run(loads)
-        for env, host in enumerate(self._hosts if learn else ()):
+        for env, host in self._hosts.items() if learn else ():
             readings.movement[env] = host.movement()
-        training_report = readings.training(torch.tensor(trained), self.config.output_penalty)
-        return Report(training_report, validation_of(seeds, *_totals(readings, validated)))
+        of_leads = readings.training(torch.tensor(trained), self.config.output_penalty)
+        return Report(of_leads[torch.tensor(self._leads)], validation_of(seeds, *self._totals(readings, validated)))
 
     def _evaluate(self, seeds: Seeds, split: Split) -> tuple[Tensor, Tensor]:
+        self.part(seeds.probe)
         probes = seeds.probe.tolist()
         readings, validated = Readings(len(probes), len(probes[0]), 0), [0] * len(probes)
         self._run(lambda instance: self._validation(instance, split, probes, readings, validated))
-        return _totals(readings, validated)
+        return self._totals(readings, validated)
+
+    def _totals(self, readings: Readings, counts: list[int]) -> tuple[Tensor, Tensor]:
+        return torch.from_numpy(readings.totals[self._leads]).float(), torch.tensor([counts[e] for e in self._leads])
 
     def _validation(
         self, instance: Instance, split: Split, probes: list[list[bool]], readings: Readings, counts: list[int]
@@ -135,7 +153,10 @@ class CompiledEngine(LocalEngine):
 
     def _run(self, loads: Callable[[Instance], Iterator[Load]]) -> None:
         """This thread reads the data, as a Dataset may draw on the global RNGs, a little ahead of the others."""
-        instances, threads = list(self._envs_on), min(self._threads, len(self._hosts))
+        envs_on: dict[Instance, list[int]] = defaultdict(list)
+        for env in self._hosts:
+            envs_on[self.instances[env]].append(env)
+        instances, threads = list(envs_on), min(self._threads, len(self._hosts))
         latest: dict[int, Future[None]] = {}
         under_way: deque[list[Future[None]]] = deque()
         try:
@@ -144,7 +165,7 @@ class CompiledEngine(LocalEngine):
                 for instance, load in chain.from_iterable(
                     zip(wave, each, strict=True) for each in zip_longest(*map(loads, wave))
                 ):
-                    for env in self._envs_on[instance] if load else ():
+                    for env in envs_on[instance] if load else ():
                         if threads == 1:
                             run_jobs([make(env) for make in load])
                             continue
@@ -152,7 +173,7 @@ class CompiledEngine(LocalEngine):
                             latest[env].result()
                         latest[env] = self._pool.submit(run_jobs, [make(env) for make in load])
                     if load and threads > 1:
-                        under_way.append([latest[env] for env in self._envs_on[instance]])
+                        under_way.append([latest[env] for env in envs_on[instance]])
                     if len(under_way) > 4 * threads:
                         wait(under_way.popleft())
         finally:
@@ -160,24 +181,21 @@ class CompiledEngine(LocalEngine):
                 future.result()
 
     def _snapshot(self) -> None:
-        for host in self._hosts:
+        for host in self._hosts.values():
             host.snapshot()
 
     def _restore(self, envs: Tensor) -> None:
-        for env in envs.nonzero().flatten().tolist():
+        self.part(envs)
+        for env in self._hosts.keys() & envs.nonzero().flatten().tolist():
             self._hosts[env].restore()
 
     def _copy_host(self, env: int) -> nn.Module:
         host = self.task.build_host(self.instances[env])
-        self._hosts[env].write(0, host)
+        self._hosts[self._leads[env]].write(0, host)
         return host
 
     def _copy_seed(self, seeds: Seeds, env: int, slot: int) -> Seed:
-        host = self._hosts[env]
+        host = self._hosts[self._leads[env]]
         seed = host.design.catalog.build(slot, int(seeds.blueprint[env, slot]), int(seeds.blend[env, slot]), 0)
         host.write(1 + slot, seed)
         return seed
-
-
-def _totals(readings: Readings, counts: list[int]) -> tuple[Tensor, Tensor]:
-    return torch.from_numpy(readings.totals).float(), torch.tensor(counts)
