@@ -28,9 +28,9 @@ def cases() -> dict[str, tuple[nn.Module, int, Callable[[int], Data]]]:
         "an MLP of 7,000 weights": (mlp(32, 10, 48), 64, noise(32)),
         "a 64 → 128 → 256 CNN on 3×64×64": (pooled_cnn(3, 10, (64, 128, 256)), 256, noise(3, 64, 64)),
         "a transformer of width 256, on 256 tokens": (
-            CausalTransformer(256, 256, 256, 4),
+            CausalTransformer(128, 256, 256, 4),
             64,
-            lambda rows: tuple(torch.randint(256, (2, rows, 256))),
+            lambda rows: tuple(torch.randint(128, (2, rows, 256))),
         ),
     }
 

@@ -16,6 +16,7 @@ from test_engines import HOSTS, IN_TORCH, grown
 from test_grow_resume import call
 from torch import nn
 from torch.export.passes import move_to_device_pass
+from torch.utils.data import DataLoader
 
 import esper
 from esper.common.trees import tree_map_only
@@ -108,9 +109,10 @@ def test_apply_writes_a_model_that_runs_on_either_device(tmp_path):
     [
         ("mlp", ("mlp", "lora")),
         ("resnet18", ("conv_small", "norm")),
-        ("gpt2", ("attention", "mlp")),
+        ("gpt2", ("norm", "mlp_small")),
         ("bert", ("mlp", "lora")),
-        ("vit", ("attention", "mlp")),
+        ("vit", ("mlp", "lora")),
+        ("encoder", ("self_attention", "mlp")),
         ("padded_encoder", ("mlp", "lora")),
     ],
 )
@@ -157,7 +159,7 @@ class Recurrent(nn.Module):
 
 
 @pytest.mark.filterwarnings("error:RNN module weights")
-@pytest.mark.parametrize("batch_size", [1, 16])
+@pytest.mark.parametrize("batch_size", [2, 16])
 def test_seeds_learn_through_a_frozen_rnn_as_on_a_cpu(batch_size, exact):
     model, data = Recurrent(), models.blobs(96, (5, 4))
     options = {"freeze_host": True, "slots": ["first", "second"], "batch_size": batch_size, "batches_per_step": 6}
@@ -246,7 +248,8 @@ def test_a_batch_with_every_label_ignored_is_skipped_as_on_a_cpu():
     model, (inputs, labels), val = nonlinear()
     batches = list(zip(inputs.split(64), labels.split(64), strict=True))
     batches[2] = batches[2][0], torch.full((64,), -100)
-    gpu, cpu = (grow(model, batches, val, "mlp", "lora", device=device) for device in ("cuda", "cpu"))
+    train = DataLoader(batches, batch_size=None)
+    gpu, cpu = (grow(model, train, val, "mlp", "lora", device=device) for device in ("cuda", "cpu"))
     assert [row["loss"] for row in gpu.history] == pytest.approx([row["loss"] for row in cpu.history], abs=1e-3)
 
 

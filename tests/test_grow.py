@@ -16,6 +16,7 @@ import transformers
 from helpers import accuracy, assert_equal, grow, keeping_every_seed, planting
 from models import Encoder, blobs, counting, encoder, gpt2, mlp, nonlinear, padded_encoder, resnet18, vit
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.optim.lr_scheduler import CosineAnnealingLR
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
@@ -656,3 +657,28 @@ def test_growing_imports_no_hydra_gymnasium_or_lightning():
     """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout.count("Validation accuracy") == 2, done.stderr
+
+
+class OwnAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.head = nn.Sequential(nn.Linear(4, 8), nn.ReLU()), nn.Linear(8, 3)
+
+    def forward(self, x):
+        heads = self.first(x).unflatten(2, (2, 4)).transpose(1, 2)
+        mixed = F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2)
+        return self.head(mixed.contiguous().view(x.shape[0], -1, 8).mean(1))
+
+
+def test_an_export_runs_where_attention_lays_its_output_out_otherwise(tmp_path):
+    data = blobs(96, (5, 4))
+    result = grow(OwnAttention(), data, data, "mlp", slots=["first"], engine="loop")
+    result.export(tmp_path / "grown.pt2")
+    with torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
+        torch.testing.assert_close(torch.export.load(tmp_path / "grown.pt2").module()(data[0]), result.model(data[0]))
+
+
+def test_a_frozen_rnn_keeps_its_own_weights_while_it_is_measured():
+    rnn = nn.LSTM(2, 2).requires_grad_(False)
+    with hosts.undisturbed(rnn):
+        assert all(listed is own for listed, own in zip(rnn._flat_weights, rnn.parameters(), strict=True))

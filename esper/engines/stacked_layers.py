@@ -72,8 +72,9 @@ class BatchNorm(StackedLayer):
             raise Unfusable("it has a BatchNorm without a moving average")
 
     def forward(self, features: Tensor) -> Tensor:
-        tensors = (self.running_mean, self.running_var, self.weight, self.bias)
-        return F.batch_norm(features, *tensors, self.training, self.layer.momentum, self.layer.eps)
+        # `F.batch_norm` would call cuDNN, which crashes on these tensors: they lie anywhere in one flat buffer.
+        tensors = (self.weight, self.bias, self.running_mean, self.running_var)
+        return torch.native_batch_norm(features, *tensors, self.training, self.layer.momentum, self.layer.eps)[0]
 
 
 class _GroupNorm(StackedLayer):

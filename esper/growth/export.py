@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.fx import GraphModule
 
 from esper.common.errors import EsperError, missing_extra
 from esper.common.files import write_atomically
@@ -61,9 +62,19 @@ def _program(host: nn.Module, args: Any, kwargs: Any, is_free: Callable[[Tensor]
                 range(1, tensor.ndim) if is_free(tensor) else (), Dim.AUTO
             )
     program = torch.export.export(host, args, kwargs, dynamic_shapes=shapes.dynamic_shapes(host, args, kwargs))
+    _allow_other_strides(program)
     # The file would otherwise carry two of the user's validation examples.
     program.example_inputs = tree_map_only(Tensor, torch.zeros_like, program.example_inputs)
     return program
+
+
+def _allow_other_strides(program: ExportedProgram) -> None:
+    """Tracing drops a `contiguous()` that did nothing on the CPU, but a view after it needs one on other devices."""
+    for module in program.graph_module.modules():
+        if isinstance(module, GraphModule):
+            for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
+                node.target = torch.ops.aten.reshape.default
+            module.recompile()
 
 
 def _as_pt2(program: ExportedProgram, metadata: str) -> bytes:

@@ -88,6 +88,8 @@ def let_gradients_through_rnns(host: nn.Module) -> list[RemovableHandle]:
 
 def _stand_in(value: Any) -> Any:
     """A copy of whatever a pass may change in place: tallies, meters, metrics, and the containers that hold them."""
+    if isinstance(value, nn.Parameter):  # even a frozen one: an RNN's list must hold the weights that cuDNN laid out
+        return value
     if isinstance(value, Tensor):
         return value.clone() if not value.requires_grad and value.numel() <= _MAX_TALLY else value
     if isinstance(value, np.ndarray):
