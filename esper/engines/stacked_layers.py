@@ -72,7 +72,7 @@ class BatchNorm(StackedLayer):
             raise Unfusable("it has a BatchNorm without a moving average")
 
     def forward(self, features: Tensor) -> Tensor:
-        # `F.batch_norm` would call cuDNN, which crashes on these tensors: they lie anywhere in one flat buffer.
+        # On a GPU, `F.batch_norm` calls cuDNN, which crashes on stacked images.
         tensors = (self.weight, self.bias, self.running_mean, self.running_var)
         return torch.native_batch_norm(features, *tensors, self.training, self.layer.momentum, self.layer.eps)[0]
 
