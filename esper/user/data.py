@@ -29,7 +29,7 @@ class Columns:
     def take(self, indices: Tensor) -> Any:
         def rows(column: Any) -> Any:
             return (
-                column.index_select(0, indices.to(column.device, non_blocking=not column.is_cpu))
+                column.index_select(0, indices.to(column.device, non_blocking=column.is_cuda))
                 if isinstance(column, Tensor)
                 else column[indices.numpy()].tolist()
             )
