@@ -23,6 +23,7 @@ from esper.controllers.policy_files import read_checkpoint
 from esper.reporting.run_folder import read_rows
 
 pytestmark = pytest.mark.slow
+BRIEF = ("env.episode_length=5", "env.batches_per_step=1", "ppo.epochs=1", "ppo.minibatches=2")
 
 
 def start(folder, *overrides):
@@ -70,7 +71,7 @@ def test_a_run_killed_at_any_moment_resumes(tmp_path):
 
     def kill(number):
         folder = tmp_path / str(number)
-        process = forking.Process(target=run_here, args=(folder, "trainer.max_epochs=9999"), daemon=True)
+        process = forking.Process(target=run_here, args=(folder, *BRIEF, "trainer.max_epochs=9999"), daemon=True)
         process.start()
         while not (folder / "metrics.csv").exists():
             assert process.is_alive()
@@ -81,7 +82,7 @@ def test_a_run_killed_at_any_moment_resumes(tmp_path):
         return len(read_rows(folder / "metrics.csv"))
 
     finished = [kill(number) for number in range(10)]
-    run_here(tmp_path / "unbroken", f"trainer.max_epochs={max(finished) + 2}")
+    run_here(tmp_path / "unbroken", *BRIEF, f"trainer.max_epochs={max(finished) + 2}")
     for number, rows in enumerate(finished):
         assert read_checkpoint(tmp_path / str(number) / CHECKPOINT)["epoch"] + 1 in (rows, rows + 1)
         resume(tmp_path / str(number), f"trainer.max_epochs={rows + 2}")
@@ -145,7 +146,7 @@ def test_memory_is_flat_over_200_rollouts(tmp_path, monkeypatch):
     monkeypatch.setattr(
         RunFiles, "on_train_epoch_end", lambda *a: end(*a) or sizes.append(psutil.Process().memory_info().rss)
     )
-    run_here(tmp_path, "trainer.max_epochs=200", "env.episode_length=5", "env.batches_per_step=1")
+    run_here(tmp_path, *BRIEF, "trainer.max_epochs=200")
     assert sizes[-1] - sizes[50] < 30 * 2**20
 
 
