@@ -12,7 +12,7 @@ from test_evaluation import call
 from test_run import run_here
 
 from esper.analysis.arena import Arena, Played
-from esper.analysis.controls import tune
+from esper.analysis.controls import find_tuned, tune
 from esper.analysis.evaluation import _checkpoints, compared, evaluate, grown_by_kind, lead_by_kind
 from esper.analysis.journal import Journal
 from esper.analysis.statistics import Units, paired_lead
@@ -222,6 +222,15 @@ def test_the_suites_policies_are_evaluated_by_default_and_are_what_the_experimen
         stored = read_checkpoint(path)["esper"]["config"]
         wanted = inert(load_config("experiment=suite", f"task.data.fold={fold}").model_dump(mode="json"))
         assert all(stored[section] == wanted[section] for section in ("task", "env", "reward", "ppo", "trainer"))
+
+
+@pytest.mark.parametrize("fold", range(3))
+def test_a_folds_shipped_schedules_had_as_many_episodes_as_its_policy_and_none_of_its_hosts(fold):
+    config = load_config("experiment=suite", f"task.data.fold={fold}")
+    tuned = find_tuned(config, "fixed", None)
+    assert tuned.tuned_for["task.data.fold"] == fold
+    assert tuned.episodes >= (config.trainer.max_epochs + 1) * config.env.num_envs
+    assert ("transformer" in tuned.other_kinds) == (BY_NAME["fortunes"].fold != fold)
 
 
 @pytest.mark.slow
